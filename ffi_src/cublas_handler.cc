@@ -1,0 +1,199 @@
+// D = alpha * op(A) @ op(B) + beta * C by cublasGemmStridedBatchedEx.
+//
+// The operands are A, B, then C if `has_c` (it shares D's memory), then alpha and beta on the
+// device, or neither: alpha is then 1, and beta is 1 with a C and 0 without.
+#include <cstdint>
+#include <map>
+#include <mutex>
+
+#include "axes.h"
+#include "handlers.h"
+#include "libraries.h"
+
+namespace sbgemm {
+namespace {
+
+// cuBLAS strides over kBatch. Each further axis is a loop of calls.
+enum Axis { kRow, kColumn, kDepth, kBatch, kFirstLooped };
+enum Buffer { kA, kB, kD };
+
+constexpr uintptr_t kWorkspaceAlignment = 256;
+
+// Exclusive use of a pooled handle, since its stream and workspace are state. Handles are never
+// destroyed: that would synchronise the device.
+class Lease {
+ public:
+  explicit Lease(Context context) : context_(context) {
+    {
+      std::lock_guard lock(mutex_);
+      std::vector<CublasHandle>& idle = idle_[context];
+      if (!idle.empty()) {
+        handle_ = idle.back();
+        idle.pop_back();
+        return;
+      }
+    }
+    CheckCublas(cublas().cublasCreate_v2(&handle_), "create a cuBLAS handle");
+  }
+  Lease(const Lease&) = delete;
+  ~Lease() {
+    std::lock_guard lock(mutex_);
+    idle_[context_].push_back(handle_);
+  }
+
+  CublasHandle get() const { return handle_; }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline auto& idle_ = *new std::map<Context, std::vector<CublasHandle>>;
+  Context context_;
+  CublasHandle handle_ = nullptr;
+};
+
+int CudaType(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return 0;
+    case ffi::F64:
+      return 1;
+    case ffi::F16:
+      return 2;
+    case ffi::C64:
+      return 4;
+    case ffi::C128:
+      return 5;
+    case ffi::BF16:
+      return 14;
+    default:
+      throw std::runtime_error("malformed call: cuBLAS lacks this element type");
+  }
+}
+
+ffi::DataType ScalarType(const ffi::AnyBuffer& d) {
+  return d.element_type() == ffi::F16 || d.element_type() == ffi::BF16 ? ffi::F32
+                                                                       : d.element_type();
+}
+
+// A real number followed by a zero is also a complex one.
+const void* HostScalar(bool one, ffi::DataType type) {
+  alignas(16) static constexpr float kSingleOne[] = {1, 0};
+  alignas(16) static constexpr double kDoubleOne[] = {1, 0}, kZero[] = {0, 0};
+  if (!one) return kZero;
+  if (type == ffi::F64 || type == ffi::C128) return kDoubleOne;
+  return kSingleOne;
+}
+
+// The leading dimension of a matrix that is stored along `inner`, one `outer` after another.
+int64_t Pitch(const Axes& axes, Buffer buffer, Axis outer, Axis inner) {
+  Expect(axes.extent(inner) == 1 || axes.stride(buffer, inner) == 1, "a matrix is not contiguous");
+  int64_t pitch = axes.extent(outer) == 1 ? axes.extent(inner) : axes.stride(buffer, outer);
+  Expect(pitch >= axes.extent(inner), "a matrix lacks an axis");
+  return pitch;
+}
+
+void Prepare(CublasHandle handle, Stream stream, const ffi::AnyBuffer& workspace,
+             bool device_scalars) {
+  Expect(workspace.size_bytes() > kWorkspaceAlignment, "no workspace");
+  char* start = static_cast<char*>(workspace.untyped_data());
+  start += -reinterpret_cast<uintptr_t>(start) % kWorkspaceAlignment;
+  // Setting the stream drops the workspace, so it goes first.
+  CheckCublas(cublas().cublasSetStream_v2(handle, stream), "set cuBLAS's stream");
+  CheckCublas(
+      cublas().cublasSetWorkspace_v2(handle, start, workspace.size_bytes() - kWorkspaceAlignment),
+      "set cuBLAS's workspace");
+  CheckCublas(cublas().cublasSetPointerMode_v2(
+                  handle, device_scalars ? kPointerModeDevice : kPointerModeHost),
+              "set cuBLAS's pointer mode");
+  // Otherwise a split k may be summed in half precision.
+  CheckCublas(cublas().cublasSetMathMode(handle, kDisallowReducedPrecisionReduction),
+              "set cuBLAS's math mode");
+}
+
+ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return ReportErrors([&] {
+    ScopedContext context(stream);
+    Lease fills_the_pool(context.get());
+  });
+}
+
+ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> d,
+                   ffi::Result<ffi::AnyBuffer> workspace,
+                   ffi::Span<const int32_t> axis_of_dimension, int32_t looped_axes, int32_t op_a,
+                   int32_t op_b, int32_t compute_type, bool has_c) {
+  return ReportErrors([&] {
+    std::vector<ffi::AnyBuffer> inputs = Buffers(operands);
+    size_t matrices = has_c ? 3 : 2;
+    bool device_scalars = inputs.size() == matrices + 2;
+    Expect(device_scalars || inputs.size() == matrices, "wrong number of buffers");
+    Expect(!has_c || inputs[2].untyped_data() == d->untyped_data(), "C does not alias D");
+    Expect(looped_axes >= 0, "a negative number of axes");
+    for (size_t index = matrices; index < inputs.size(); ++index) {
+      Expect(inputs[index].element_type() == ScalarType(*d) && inputs[index].element_count() == 1,
+             "alpha or beta is not one number of the compute type");
+    }
+    const void* alpha =
+        device_scalars ? inputs[matrices].untyped_data() : HostScalar(true, ScalarType(*d));
+    const void* beta =
+        device_scalars ? inputs[matrices + 1].untyped_data() : HostScalar(has_c, ScalarType(*d));
+
+    std::vector<ffi::AnyBuffer> buffers = {inputs[0], inputs[1], *d};
+    Axes axes(buffers, axis_of_dimension, kFirstLooped + looped_axes);
+    if (d->element_count() == 0) return;
+    int64_t lda = op_a == kOpN ? Pitch(axes, kA, kRow, kDepth) : Pitch(axes, kA, kDepth, kRow);
+    int64_t ldb =
+        op_b == kOpN ? Pitch(axes, kB, kDepth, kColumn) : Pitch(axes, kB, kColumn, kDepth);
+    int64_t ldd = Pitch(axes, kD, kRow, kColumn);
+
+    int64_t calls = 1;
+    for (size_t axis = kFirstLooped; axis < axes.count(); ++axis) calls *= axes.extent(axis);
+    auto start = [&](Buffer buffer, int64_t call) {
+      int64_t offset = 0;
+      for (size_t axis = kFirstLooped; axis < axes.count(); ++axis) {
+        offset += call % axes.extent(axis) * axes.stride(buffer, axis);
+        call /= axes.extent(axis);
+      }
+      return static_cast<char*>(buffers[buffer].untyped_data()) +
+             offset * ffi::ByteWidth(buffers[buffer].element_type());
+    };
+
+    ScopedContext context(stream);
+    Lease handle(context.get());
+    Prepare(handle.get(), stream, *workspace, device_scalars);
+    for (int64_t call = 0; call < calls; ++call) {
+      // Column-major cuBLAS sees every matrix transposed, and D^T = op(B)^T @ op(A)^T.
+      CheckCublas(cublas().cublasGemmStridedBatchedEx_64(
+                      handle.get(), op_b, op_a, axes.extent(kColumn), axes.extent(kRow),
+                      axes.extent(kDepth), alpha,                                            //
+                      start(kB, call), CudaType(buffers[kB]), ldb, axes.stride(kB, kBatch),  //
+                      start(kA, call), CudaType(buffers[kA]), lda, axes.stride(kA, kBatch),  //
+                      beta, start(kD, call), CudaType(*d), ldd, axes.stride(kD, kBatch),
+                      axes.extent(kBatch), compute_type, kGemmDefault),
+                  "run cublasGemmStridedBatchedEx");
+    }
+  });
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SbgemmCublasInitialize, Initialize,
+                              ffi::Ffi::BindInitialize()
+                                  .Ctx<ffi::PlatformStream<Stream>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SbgemmCublasExecute, Execute,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::PlatformStream<Stream>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<ffi::Span<const int32_t>>("axis_of_dimension")
+                                  .Attr<int32_t>("looped_axes")
+                                  .Attr<int32_t>("op_a")
+                                  .Attr<int32_t>("op_b")
+                                  .Attr<int32_t>("compute_type")
+                                  .Attr<bool>("has_c"),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace sbgemm

@@ -1,0 +1,27 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "handlers.h"
+#include "libraries.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+nb::dict Stages(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+  nb::dict stages;
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+  return stages;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using namespace sbgemm;
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.def("open_driver", &OpenDriver);
+  module.def("open_cublas", &OpenCublas);
+  module.def("kernel_handler", [] { return Stages(SbgemmKernelInitialize, SbgemmKernelExecute); });
+  module.def("cublas_handler", [] { return Stages(SbgemmCublasInitialize, SbgemmCublasExecute); });
+}

@@ -1,0 +1,3 @@
+from jax_sbgemm._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,131 @@
+"""`explain`: asks the planner about every product of a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+from jax_sbgemm import _compat
+from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.choice import choose
+from jax_sbgemm._plan.device import KNOWN_GPUS, Device
+from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._primitive import gemm_p
+from jax_sbgemm._routes import machine
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one product runs. Only `route` and `reason` are here to stay."""
+
+    route: str
+    reason: str
+    _shapes: str
+    _others: str
+
+
+class Plans(tuple[Plan, ...]):
+    """A function's plans in program order, shown as a table."""
+
+    def __repr__(self) -> str:
+        return self._table("simple_grid", maxcolwidths=[None, None, 28, 48])
+
+    def _repr_html_(self) -> str:
+        return f'<div style="white-space: pre-line">{self._table("html")}</div>'
+
+    def _table(self, style: str, **options: Any) -> str:
+        if not self:
+            return "The function has no product of jax_sbgemm."
+        rows = [(plan._shapes, plan.route, plan.reason, plan._others) for plan in self]
+        return str(tabulate(rows, ("product", "route", "why", "why not"), style, **options))
+
+
+def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., Plans]:
+    """Returns a function that takes `f`'s arguments and gives the plans of `f`'s products.
+
+    Nothing runs, so `jax.ShapeDtypeStruct`s will do for arrays. Each plan has a `.route` and a
+    `.reason`; printed, the plans also show their shapes and why no other route was taken.
+
+    Args:
+        f: Any function that `jax.jit` can trace, transformed or not.
+        target: `"cpu"` or a GPU such as `"sm_90"`, which need not be present. By default, JAX's
+            default device.
+
+    Example:
+        >>> import jax.numpy as jnp, jax_sbgemm as sb
+        >>> a = jnp.ones((100_000, 16, 16), jnp.int32)
+        >>> [plan.route for plan in sb.explain(sb.gemm, target="sm_90")(a, a)]
+        ['kernel']
+    """
+    if not callable(f):
+        raise TypeError(
+            f"explain takes a function, got {type(f).__name__}. Call explain(f)(*args)."
+        )
+    if target not in (None, "cpu", *KNOWN_GPUS):
+        names = ", ".join(map(repr, ("cpu", *KNOWN_GPUS)))
+        raise ValueError(f"target must be None or one of {names}, got {target!r}.")
+
+    def plans(*args: Any, **kwargs: Any) -> Plans:
+        device = _device(target)
+        spread = any(map(_is_on_several_devices, jax.tree.leaves((args, kwargs))))
+        result = []
+        for equation in _equations(f, args, kwargs):
+            avals = [variable.aval for variable in equation.invars]
+            formula = equation.params["formula"].with_types(avals)
+            if formula.is_product:
+                mesh = equation.outvars[0].aval.sharding.mesh
+                split = spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)
+                result.append(_plan(formula, replace(device, partitioned=split)))
+        return Plans(result)
+
+    return plans
+
+
+def _device(target: str | None) -> Device:
+    if target in KNOWN_GPUS:
+        return Device("cuda", KNOWN_GPUS[target])
+    return machine.describe(target or _compat.default_platform())
+
+
+def _is_on_several_devices(leaf: Any) -> bool:
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    return sharding is not None and sharding.num_devices > 1
+
+
+def _equations(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Arrays are traced. Numbers, strings and the like reach `f` as they are."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {nth: leaf for nth, leaf in enumerate(leaves) if _is_array(leaf)}
+
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = tree.unflatten(traced.get(nth, leaf) for nth, leaf in enumerate(leaves))
+        return f(*args, **kwargs)
+
+    equations = _compat.live_equations(jax.make_jaxpr(call)(arrays))
+    return (equation for equation in equations if equation.primitive is gemm_p)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+
+
+def _plan(formula: Formula, device: Device) -> Plan:
+    choice = choose(formula, device)
+    others = "\n".join(f"{route}: {reason}" for route, reason in choice.others)
+    return Plan(choice.route, choice.reason, _shapes(formula), others)
+
+
+def _shapes(formula: Formula) -> str:
+    def show(operand: Operand) -> str:
+        shape = ",".join(map(str, operand.value.shape))
+        conjugate = " conjugated" * operand.conjugate
+        return f"{dtypes.short_name(operand.value.dtype)}[{shape}] {operand.labels}{conjugate}"
+
+    a, b = formula.terms[0].factors
+    addend = [f"+ {show(formula.addend.factors[0])}"] if formula.addend else []
+    return "\n".join([show(a), f"@ {show(b)}", *addend, f"= {show(formula.result)}"])

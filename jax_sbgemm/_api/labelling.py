@@ -1,0 +1,97 @@
+"""Checks the shapes of `gemm`'s arguments, and names their axes."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sbgemm._plan.formula import Operand, alphabet
+
+_ROW, _COLUMN, _DEPTH = "mnk"
+
+
+class Labelling:
+    def __init__(self, a: jax.Array, b: jax.Array, c: jax.Array | None, ops: str) -> None:
+        self._a = _matrix("a", a, ops[0], _ROW + _DEPTH)
+        self._b = _matrix("b", b, ops[1], _DEPTH + _COLUMN)
+        a_sizes, b_sizes = _matrix_sizes(self._a), _matrix_sizes(self._b)
+        if a_sizes[_DEPTH] != b_sizes[_DEPTH]:
+            raise ValueError(
+                f"op(a) has {a_sizes[_DEPTH]} columns and op(b) has {b_sizes[_DEPTH]} rows, but "
+                f"they must be equal. Got a of shape {a.shape}, b of shape {b.shape} and "
+                f"transpose={ops!r}; check the order of the operands and their ops."
+            )
+        sizes = a_sizes | b_sizes
+        matrix = {label: sizes[label] for label in _ROW + _COLUMN if label in sizes}
+
+        batches = {"a": a.shape[:-2], "b": b.shape[:-2]}
+        if c is not None:
+            batches["c"] = c.shape[: max(c.ndim - len(matrix), 0)]
+        try:
+            self._batch_shape = jnp.broadcast_shapes(*batches.values())
+        except (TypeError, ValueError):
+            shapes = ", ".join(f"{shape} of {name}" for name, shape in batches.items())
+            raise ValueError(
+                f"The batch shapes do not broadcast: {shapes}. Counted from the last, the sizes "
+                "must be equal or 1; add axes of size 1 where an operand is shared."
+            ) from None
+        names = (label for label in alphabet() if label not in _ROW + _COLUMN + _DEPTH)
+        self._batch = "".join(itertools.islice(names, len(self._batch_shape)))
+        self.labels = self._batch + "".join(matrix)
+        self.shape = (*self._batch_shape, *matrix.values())
+        if c is not None and not _broadcasts_to(c.shape, self.shape):
+            raise ValueError(
+                f"c of shape {c.shape} does not broadcast to the result's shape {self.shape}. "
+                "Its rows and columns must be those of op(a) @ op(b), or 1."
+            )
+
+    def factors(self) -> tuple[Operand, Operand]:
+        return self._with_batch(self._a), self._with_batch(self._b)
+
+    def addend(self, c: jax.Array) -> Operand:
+        return _broadcast(Operand(c, ""), self.labels, self.shape)
+
+    def scalar(self, name: str, value: jax.Array, nonzero: bool) -> Operand:
+        if not _broadcasts_to(value.shape, self._batch_shape):
+            raise ValueError(
+                f"{name} of shape {value.shape} does not broadcast to the batch shape "
+                f"{self._batch_shape}. Give one number, or one for each matrix with no axes for "
+                "rows and columns."
+            )
+        return self._with_batch(Operand(value, "", nonzero=nonzero))
+
+    def _with_batch(self, operand: Operand) -> Operand:
+        return _broadcast(operand, self._batch, self._batch_shape)
+
+
+def _matrix(name: str, value: jax.Array, op: str, labels: str) -> Operand:
+    """Labels the last two axes, or the one of a vector."""
+    if value.ndim == 0:
+        raise ValueError(
+            f"{name} must be a vector or have the shape (*batch, rows, columns), got a scalar. "
+            "To scale a product, pass it as alpha."
+        )
+    labels = _DEPTH if value.ndim == 1 else labels if op == "N" else labels[::-1]
+    return Operand(value, labels, conjugate=op == "C" and jnp.iscomplexobj(value))
+
+
+def _matrix_sizes(operand: Operand) -> dict[str, int]:
+    return dict(zip(operand.labels, operand.value.shape[-2:], strict=True))
+
+
+def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _broadcast(operand: Operand, labels: str, shape: tuple[int, ...]) -> Operand:
+    """Names the leading axes by the last of `labels`. One that broadcasts is dropped instead."""
+    count = operand.value.ndim - len(operand.labels)
+    first = len(labels) - count
+    dropped = [axis for axis in range(count) if operand.value.shape[axis] != shape[first + axis]]
+    kept = "".join(labels[first + axis] for axis in range(count) if axis not in dropped)
+    return replace(operand, value=lax.squeeze(operand.value, dropped), labels=kept + operand.labels)

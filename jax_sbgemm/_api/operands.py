@@ -1,0 +1,101 @@
+"""Checks array arguments, and finds the types of the result and of its sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sbgemm._plan import dtypes
+
+NUMPY_OR_PYTHON = (np.ndarray, np.generic, int, float, complex)
+
+# Each kind can hold the values of those before it.
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def check_array(name: str, value: Any) -> Any:
+    """Runs before any jit, which would narrow a 64-bit integer without a word."""
+    if isinstance(value, jax.Array):
+        return value
+    if not isinstance(value, NUMPY_OR_PYTHON):
+        if hasattr(value, "__jax_array__"):
+            return value.__jax_array__()
+        raise TypeError(
+            f"{name} must be a JAX or NumPy array, got {type(value).__name__}. "
+            "Convert it with jnp.asarray."
+        )
+    if isinstance(value, int):
+        check_fits(name, np.asarray(value), jax.dtypes.canonicalize_dtype(np.int64))
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if np.ma.isMaskedArray(value):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its `filled`.")
+    kind_rank(name, value.dtype)
+    array = np.asarray(value, value.dtype.newbyteorder("="))
+    if is_narrowed_integer(array.dtype):
+        check_fits(name, array, jax.dtypes.canonicalize_dtype(array.dtype))
+    return array
+
+
+def is_narrowed_integer(dtype: np.dtype) -> bool:
+    return dtypes.is_integer(dtype) and jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def check_fits(name: str, values: np.ndarray, dtype: np.dtype, lowest: int | None = None) -> None:
+    limits = np.iinfo(dtype)
+    for value in (int(values.min()), int(values.max())) if values.size else ():
+        if not (limits.min if lowest is None else lowest) <= value <= limits.max:
+            remedy = " Set jax_enable_x64 to keep 64-bit integers." * (dtype.itemsize < 8)
+            raise ValueError(f"{name} holds {value}, which does not fit {dtype.name}.{remedy}")
+
+
+def kind_rank(name: str, dtype: Any) -> int:
+    for rank, kind in enumerate(_KINDS):
+        if jnp.issubdtype(dtype, kind) and getattr(dtype, "kind", "") != "m":
+            return rank
+    raise TypeError(f"{name} must hold numbers, got dtype {dtype}. Convert it with astype.")
+
+
+def parse_dtype(preferred: Any) -> np.dtype:
+    try:
+        return np.dtype(preferred)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"preferred_element_type must be a dtype such as jnp.float32, got {preferred!r}."
+        ) from None
+
+
+def result_dtype(arrays: Sequence[Any], preferred: Any, complex_scalars: bool) -> np.dtype:
+    if preferred is None:
+        dtype = np.dtype(jnp.result_type(*arrays))
+        if complex_scalars and dtypes.is_standard(dtype) and not dtypes.is_integer(dtype):
+            return np.dtype(
+                np.complex128 if dtype.name in ("float64", "complex128") else np.complex64
+            )
+        return dtype
+
+    dtype = jax.dtypes.canonicalize_dtype(preferred)
+    for array in arrays:
+        own = jnp.result_type(array)
+        if kind_rank("an operand", own) > kind_rank("preferred_element_type", dtype):
+            raise TypeError(
+                f"preferred_element_type={dtype.name} cannot hold a product of {own.name}. "
+                "Choose a type of the operands' kind, and convert the result afterwards."
+            )
+    return dtype
+
+
+def accumulator_dtype(arrays: Sequence[Any], result: np.dtype) -> np.dtype:
+    """Integers wrap in the result's type. Floats sum in the widest type present, f32 at least."""
+    if not jnp.issubdtype(result, jnp.inexact):
+        return result
+    types = map(jax.typeof, arrays)
+    present = [result, *(each.dtype for each in types if not each.weak_type)]
+    double = any(dtype.name in ("float64", "complex128") for dtype in present)
+    if dtypes.is_complex(result):
+        return np.dtype(np.complex128 if double else np.complex64)
+    return np.dtype(np.float64 if double else np.float32)

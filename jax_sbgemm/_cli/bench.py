@@ -1,0 +1,120 @@
+"""`sbgemm bench`: every route beside every peer and the memory floor, in one run."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tabulate import tabulate
+from tqdm import tqdm
+
+from jax_sbgemm._api.explain import explain
+from jax_sbgemm._cli import cases, contenders, reference
+from jax_sbgemm._cli.cases import Case
+from jax_sbgemm._cli.contenders import OURS, PEERS
+from jax_sbgemm._cli.timing import Timed, time_in_turns
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: Case
+    route: str  # What `auto` took.
+    floor_seconds: float
+    seconds: dict[str, float]
+    wrong: list[str]
+
+    def auto_over_best(self, names: Sequence[str]) -> float:
+        right = (name for name in names if name in self.seconds and name not in self.wrong)
+        return self.seconds["auto"] / min(map(self.seconds.__getitem__, right), default=math.nan)
+
+    def row(self) -> dict[str, Any]:
+        ratios = {name: seconds / self.floor_seconds for name, seconds in self.seconds.items()}
+        return {
+            "case": str(self.case),
+            "batch": self.case.batch,
+            "floor_us": round(self.floor_seconds * 1e6, 4),
+            "route": self.route,
+            **{name: round(ratios[name], 3) if name in ratios else None for name in OURS + PEERS},
+            "wrong": " ".join(self.wrong) or None,
+        }
+
+
+def default_bytes() -> int:
+    return 768_000_000 if jax.default_backend() == "gpu" else 24_000_000
+
+
+def run(chosen: Sequence[Case], megabytes: int | None, csv_path: Path | None) -> int:
+    moved_bytes = megabytes * 1_000_000 if megabytes else default_bytes()
+    measurements = measure([case.sized(moved_bytes) for case in chosen], OURS + PEERS, moved_bytes)
+    rows = [each.row() for each in measurements]
+    if csv_path:
+        with csv_path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    print(f"Time over the memory floor on {jax.devices()[0].device_kind}, JAX {jax.__version__}:")
+    print(tabulate([[row[name] for name in columns] for row in rows], columns, floatfmt=".2f"))
+    for kind, names in (("route", OURS), ("peer", PEERS)):
+        ratios = np.array([each.auto_over_best(names) for each in measurements])
+        print(
+            f"auto is within 1.05x of the best {kind} on {np.sum(ratios <= 1.05)} of {len(ratios)} "
+            f"cases, and at worst {np.nanmax(ratios):.2f}x."
+        )
+    failed = [str(each.case) for each in measurements if set(each.wrong) & set(OURS)]
+    if failed:
+        print(f"Wrong results at {', '.join(failed)}. Please report this.", file=sys.stderr)
+    return int(bool(failed))
+
+
+def measure(chosen: Sequence[Case], names: Sequence[str], floor_bytes: int) -> list[Measurement]:
+    """The floor is a case's bytes at the rate of an add that moves `floor_bytes`."""
+    # Compilers finish before anything is timed.
+    with ThreadPoolExecutor() as pool:
+        compiling = pool.map(functools.partial(contenders.compile_all, names=names), chosen)
+        compiled = list(tqdm(compiling, "compiling", len(chosen), disable=None, leave=False))
+    x, y = (cases.random((floor_bytes // 12,), np.dtype(np.float32), seed) for seed in (0, 1))
+    add = Timed(functools.partial(jax.jit(jnp.add), x, y))
+    pairs = tqdm(
+        zip(chosen, compiled, strict=True), "timing", len(chosen), disable=None, leave=False
+    )
+    return [_measure(case, each, "torch" in names, add, 3 * x.nbytes) for case, each in pairs]
+
+
+def _measure(
+    case: Case, compiled: dict[str, Callable[..., Any]], torch: bool, add: Timed, add_bytes: int
+) -> Measurement:
+    operands = case.operands()
+    timed = {name: Timed(functools.partial(each, *operands)) for name, each in compiled.items()}
+    if torch and (torch_product := contenders.torch_product(case, operands)):
+        timed["torch"] = torch_product
+
+    wrong = [name for name, each in timed.items() if not is_right(case, operands, each.call())]
+    seconds = time_in_turns({"floor": add, **timed})
+    floor = seconds.pop("floor") * case.moved_bytes / add_bytes
+    (plan,) = explain(contenders.product(case, "auto"))(*operands)
+    return Measurement(case, plan.route, floor, seconds, wrong)
+
+
+def is_right(case: Case, operands: Sequence[jax.Array], result: Any) -> bool:
+    if not isinstance(result, jax.Array):
+        result = jnp.from_dlpack(result.contiguous())
+    sampled = [each if each.ndim == 2 else _sample(each) for each in (result, *operands)]
+    return reference.agrees(*sampled, transpose=case.ops, tf32=case.tf32, **case.scalars)
+
+
+@jax.jit
+def _sample(matrices: jax.Array) -> jax.Array:
+    """The first, a middle and the last matrix: enough to catch a wrong stride or a ragged end."""
+    return jnp.stack([matrices[index] for index in (0, len(matrices) * 3 // 7, -1)])

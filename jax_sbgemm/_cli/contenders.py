@@ -1,0 +1,86 @@
+"""The ways to compute a case: our routes, and what a user could write instead."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._cli.cases import Case
+from jax_sbgemm._cli.reference import apply_op
+from jax_sbgemm._cli.timing import Timed
+from jax_sbgemm._plan import dtypes
+
+OURS = ("auto", "kernel", "cublas", "xla", "fused")
+PEERS = ("jnp.matmul", "multiply_sum", "torch")
+
+# With every size above this, multiplying and summing loses by far, and may exhaust memory.
+_LARGEST_SUMMED_SIZE = 16
+
+
+def product(case: Case, route: Any) -> Callable[..., jax.Array]:
+    options = {"transpose": case.ops, "precision": case.precision, **case.scalars}
+    return functools.partial(gemm, route=route, **options)
+
+
+def compile_all(case: Case, names: Sequence[str]) -> dict[str, Callable[..., jax.Array]]:
+    """Those of the named JAX contenders that take the case."""
+    functions = {route: product(case, route) for route in OURS} | {
+        "jnp.matmul": _by_hand(case, functools.partial(jnp.matmul, precision=case.precision)),
+        "multiply_sum": _by_hand(case, _multiply_sum),
+    }
+    if min(case.m, case.n, case.k) > _LARGEST_SUMMED_SIZE:
+        del functions["fused"], functions["multiply_sum"]
+    types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+    compiled: dict[str, Callable[..., jax.Array]] = {}
+    for name, function in functions.items():
+        if name in names:
+            with contextlib.suppress(NotImplementedError):
+                compiled[name] = jax.jit(function).lower(*types).compile()
+    return compiled
+
+
+def _multiply_sum(a: jax.Array, b: jax.Array) -> jax.Array:
+    wide = jnp.float32 if dtypes.is_half(a.dtype) else a.dtype
+    if a.ndim != b.ndim:
+        a, b = (each if each.ndim == 3 else each[None] for each in (a, b))
+    terms = a.astype(wide)[..., None] * b.astype(wide)[..., None, :, :]
+    return terms.sum(-2, dtype=wide).astype(a.dtype)
+
+
+def _by_hand(case: Case, multiply: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def function(a: jax.Array, b: jax.Array, c: jax.Array | None = None) -> jax.Array:
+        result = multiply(apply_op(a, case.ops[0]), apply_op(b, case.ops[1]))
+        return result if c is None else case.scalars["alpha"] * result + case.scalars["beta"] * c
+
+    return function
+
+
+def torch_product(case: Case, operands: Sequence[jax.Array]) -> Timed | None:
+    """cuBLAS as torch calls it, on the same memory. It has no integer product."""
+    if dtypes.is_integer(case.dtype) or jax.default_backend() != "gpu":
+        return None
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = case.tf32
+    matmul.allow_fp16_reduced_precision_reduction = False
+    matmul.allow_bf16_reduced_precision_reduction = False
+    a, b, *c = (torch.from_dlpack(each) for each in jax.block_until_ready(operands))
+    a, b = apply_op(a, case.ops[0]), apply_op(b, case.ops[1])
+    if c:
+        a, b = a.expand(case.batch, -1, -1), b.expand(case.batch, -1, -1)
+        call = functools.partial(torch.baddbmm, *c, a, b, **case.scalars)
+    else:
+        call = functools.partial(torch.matmul, a, b)
+    return Timed(call, lambda _: torch.cuda.synchronize())

@@ -1,0 +1,75 @@
+"""`sbgemm demo`: the reference examples against NumPy, then a race."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+from jax_sbgemm._api.explain import explain
+from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._cli import bench, cases, reference
+
+_RACES = ("f32:4", "f64:3", "c64:3", "i32:16")
+
+
+def run() -> int:
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    rows = []
+    for name, operands, options in _examples():
+        right = reference.agrees(gemm(*operands, **options), *operands, **options)
+        (plan,) = explain(gemm)(*operands, **options)
+        rows.append((name, plan.route, "ok" if right else "WRONG"))
+    print(tabulate(rows, ("example", "route", "against NumPy")), end="\n\n")
+
+    moved_bytes = bench.default_bytes()
+    chosen = [cases.parse(text).sized(moved_bytes) for text in _RACES]
+    races = bench.measure(chosen, ("auto", "jnp.matmul"), moved_bytes)
+    headers = ("race", "batch", "route", "sb.gemm ms", "jnp.matmul ms", "speed-up", "against NumPy")
+    print(tabulate(map(_race_row, races), headers, floatfmt=".2f", intfmt=","))
+    return int(any(row[-1] != "ok" for row in rows) or any("auto" in race.wrong for race in races))
+
+
+def _race_row(race: bench.Measurement) -> tuple[Any, ...]:
+    ours, theirs = race.seconds["auto"], race.seconds["jnp.matmul"]
+    verdict = "WRONG" if "auto" in race.wrong else "ok"
+    return (
+        race.case,
+        race.case.batch,
+        race.route,
+        ours * 1e3,
+        theirs * 1e3,
+        theirs / ours,
+        verdict,
+    )
+
+
+def _examples() -> Iterator[tuple[str, list[np.ndarray], dict[str, Any]]]:
+    rng = np.random.default_rng(0)
+
+    def real(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape)
+
+    def complex_(*shape: int) -> np.ndarray:
+        return real(*shape) + 1j * real(*shape)
+
+    scalars = {"alpha": cases.ALPHA, "beta": cases.BETA}
+    pages = [real(10, 12, 14), real(10, 14, 16), real(10, 12, 16)]
+    yield "10 pages of 0.3 A B + 0.6 C, f64", pages, scalars
+    pages = [complex_(10, 14, 12), complex_(10, 16, 14), complex_(10, 12, 16)]
+    yield "the same with both conjugate-transposed", pages, {**scalars, "transpose": "CC"}
+
+    left = np.array([[0.866, -0.5, 0], [0.5, 0.866, 0], [0, 0, 1], [0, 0, 1]])
+    right = np.array([[0.5, -0.866, 0, 0], [0.866, 0.5, 0, 0], [0, 0, 1, 1]])
+    yield "two rotations, 4x3 by 3x4", [left, right], {}
+
+    roots = np.full((32, 30), np.sqrt(2), np.float32)
+    yield "32x30 by 30x32 of sqrt(2), f32", [roots, roots.T], {}
+
+    for m, k, n in ((120, 35, 140), (373, 242, 533)):
+        pair = [real(m, k).astype(np.float32), real(k, n).astype(np.float32)]
+        yield f"{m}x{k} by {k}x{n}, f32", pair, {}
+        yield "the same in Fortran order", [np.asfortranarray(each) for each in pair], {}

@@ -1,0 +1,110 @@
+"""`sbgemm doctor`: what is installed, whether it works, and the remedy where it does not."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+from jax_sbgemm import _compat
+from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._cli import reference
+from jax_sbgemm._cuda import cache, driver, libraries, runtime
+from jax_sbgemm._cuda.libraries import Missing
+from jax_sbgemm._plan.choice import NATIVE_ROUTES, ROUTES
+
+OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
+
+
+def run() -> int:
+    """Fails only for what is installed and broken."""
+    checks: dict[str, Callable[[], str]] = {
+        "JAX": _jax,
+        "native module": _native_module,
+        "driver": _driver,
+        "GPU": _gpu,
+        "cuBLAS": _cublas,
+        "NVRTC": _nvrtc,
+        "kernel cache": _cache,
+        **{f"route {route}": functools.partial(_route, route) for route in ROUTES},
+    }
+    rows = [(name, *_outcome(check)) for name, check in checks.items()]
+    print(tabulate(rows, tablefmt="plain", maxcolwidths=[None, None, 76]))
+    return int(any(status == BROKEN for _, status, _ in rows))
+
+
+def _outcome(check: Callable[[], str]) -> tuple[str, str]:
+    try:
+        return OK, check()
+    except Missing as error:
+        return ABSENT, str(error)
+    except Exception as error:  # Whatever it is, reporting it is this command's job.
+        return BROKEN, str(error)
+
+
+def _jax() -> str:
+    jaxlib = importlib.metadata.version("jaxlib")
+    return f"jax {jax.__version__}, jaxlib {jaxlib}, default backend {jax.default_backend()}"
+
+
+def _native_module() -> str:
+    major, minor = runtime.native_module().ffi_version
+    return f"jax-sbgemm {importlib.metadata.version('jax-sbgemm')}, FFI {major}.{minor}"
+
+
+def _driver() -> str:
+    return f"supports CUDA {driver.version()}"
+
+
+def _gpu() -> str:
+    gpu, devices = runtime.gpu(), _compat.cuda_devices()
+    return (
+        f"{len(devices)} x {devices[0].device_kind}, sm_{gpu.capability}, "
+        f"{gpu.multiprocessors} multiprocessors"
+    )
+
+
+def _cublas() -> str:
+    file, version = runtime.cublas()
+    return f"{version} at {file}"
+
+
+def _nvrtc() -> str:
+    nvrtc = runtime.nvrtc()
+    nvrtc.compile('extern "C" __global__ void probe() {}', {}, ["--gpu-architecture=sm_80"])
+    return f"{nvrtc.version} at {nvrtc.file}"
+
+
+def _cache() -> str:
+    try:
+        cache.create()
+        tempfile.TemporaryFile(dir=cache.directory()).close()
+    except OSError as error:
+        raise Missing(
+            f"{error}, so each process compiles its kernels anew. Point SBGEMM_CACHE_DIR at a "
+            "folder that only you can write"
+        ) from None
+    return f"{len(list(cache.directory().glob('*.cubin')))} kernels in {cache.directory()}"
+
+
+def _route(route: Any) -> str:
+    if route in NATIVE_ROUTES:
+        runtime.gpu()
+        runtime.prepare(route)
+    a, b, c = np.random.default_rng(0).standard_normal((3, 100, 5, 5), np.float32)
+    options: dict[str, Any] = {"alpha": 0.5, "beta": 2.0, "transpose": "NT"}
+    try:
+        result = gemm(a, b, c, route=route, **options)
+    except NotImplementedError as refusal:
+        if isinstance(refusal.__context__, libraries.CudaError):
+            raise
+        raise Missing(str(refusal)) from None
+    if not reference.agrees(result, a, b, c, **options):
+        raise ArithmeticError("its result differs from NumPy's; please report this")
+    return "agrees with NumPy"

@@ -1,0 +1,71 @@
+"""The disk cache of cubins. Whatever goes wrong with it costs only the time to compile again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+MOST_BYTES = 256 << 20
+_CHECKSUM_BYTES = 32
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("SBGEMM_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jax_sbgemm")
+
+
+def read(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        path = _entry(key)
+        stored = path.read_bytes()
+        checksum, cubin = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum == _checksum(key, cubin):
+            with contextlib.suppress(OSError):
+                path.touch()
+            return cubin
+    return None
+
+
+def write(key: str, cubin: bytes) -> None:
+    with contextlib.suppress(OSError):
+        create()
+        path = _entry(key)
+        # Readers see the whole entry or none. A failed draft is evicted like any other file.
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".cubin", delete=False) as draft:
+            draft.write(_checksum(key, cubin) + cubin)
+        os.replace(draft.name, path)
+        _evict_least_recently_used()
+
+
+def create() -> None:
+    directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    _check_private()
+
+
+def _check_private() -> None:
+    """A cubin is code, so nobody else may be able to plant one."""
+    status = directory().stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{directory()} is writable by other users")
+
+
+def _entry(key: str) -> Path:
+    _check_private()
+    return directory() / f"{key}.cubin"
+
+
+def _checksum(key: str, cubin: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + cubin).digest()
+
+
+def _evict_least_recently_used() -> None:
+    entries = [(path.stat(), path) for path in directory().glob("*.cubin")]
+    kept = 0
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True):
+        kept += status.st_size
+        if kept > MOST_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+// Conversions and arithmetic. Integers accumulate in unsigned types, which wrap.
+#pragma once
+
+#include <ptx.cuh>
+
+template <class T>
+INLINE constexpr T least(T x, T y) {
+  return x < y ? x : y;
+}
+
+template <class T>
+INLINE constexpr T greatest(T x, T y) {
+  return x < y ? y : x;
+}
+
+template <class T>
+INLINE constexpr T ceil_divide(T x, T y) {
+  return (x + y - 1) / y;
+}
+
+template <class To, class From>
+INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class To, class From>
+INLINE To convert(From x) {
+  if constexpr (same<To, From>) {
+    return x;
+  } else if constexpr (same<From, f16>) {
+    return convert<To>(widen(x));
+  } else if constexpr (same<From, bf16>) {
+    return convert<To>(bit_cast<f32>(u32{x.bits} << 16));
+  } else if constexpr (same<To, f16>) {
+    return round_to_f16(static_cast<f32>(x));
+  } else if constexpr (same<To, bf16>) {
+    return round_to_bf16(static_cast<f32>(x));
+  } else if constexpr (is_complex<To>) {
+    using Real = decltype(To::real);
+    if constexpr (is_complex<From>) {
+      return {static_cast<Real>(x.real), static_cast<Real>(x.imaginary)};
+    } else {
+      return {static_cast<Real>(x), 0};
+    }
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+template <bool Conjugate, class T>
+INLINE T conjugate_if(T x) {
+  if constexpr (Conjugate && is_complex<T>) x.imaginary = -x.imaginary;
+  return x;
+}
+
+template <class Real>
+INLINE Complex<Real> operator+(Complex<Real> x, Complex<Real> y) {
+  return {x.real + y.real, x.imaginary + y.imaginary};
+}
+
+template <class Real>
+INLINE Complex<Real> operator*(Complex<Real> x, Complex<Real> y) {
+  return {x.real * y.real - x.imaginary * y.imaginary, x.real * y.imaginary + x.imaginary * y.real};
+}
+
+template <class T>
+INLINE void multiply_add(T& sum, T x, T y) {
+  if constexpr (is_complex<T>) {
+    // In four steps, so that each is one FMA.
+    sum.real += x.real * y.real;
+    sum.imaginary += x.real * y.imaginary;
+    sum.real -= x.imaginary * y.imaginary;
+    sum.imaginary += x.imaginary * y.real;
+  } else {
+    sum += x * y;
+  }
+}
+
+template <class T>
+INLINE bool is_zero(T x) {
+  if constexpr (is_complex<T>) {
+    return x.real == 0 && x.imaginary == 0;
+  } else {
+    return x == 0;
+  }
+}
+
+// The BLAS rule: a zero scalar ignores what it scales, NaN included.
+template <class T>
+INLINE T scaled(T scalar, T x) {
+  return is_zero(scalar) ? T{} : scalar * x;
+}

@@ -1,0 +1,60 @@
+// The kernel's parameter, and which part of the problem a block works on.
+#pragma once
+
+#include "layout.cuh"
+
+// Packed by the kernel handler from the call's buffers.
+struct Arguments {
+  i64 extent[plan::axis_count];
+  struct {
+    void* data;
+    i64 stride[plan::axis_count];
+  } buffer[plan::buffer_count];
+};
+
+template <int Axis>
+constexpr int tile_size = plan::spans[Axis].size;
+
+template <int Axis>
+INLINE u32 tiles_along(const Arguments& arguments) {
+  return ceil_divide<u64>(arguments.extent[Axis], tile_size<Axis>);
+}
+
+template <int... Axes>
+INLINE u32 count_tiles(const Arguments& arguments, AxisList<Axes...>) {
+  return (tiles_along<Axes>(arguments) * ... * 1u);
+}
+
+struct Position {
+  u32 tile[plan::axis_count] = {};
+
+  // Unravels `index` over the axes, the first of them fastest.
+  template <int Axis, int... Slower>
+  INLINE void move(const Arguments& arguments, u32 index, AxisList<Axis, Slower...>) {
+    if constexpr (sizeof...(Slower) == 0) {
+      tile[Axis] = index;
+    } else {
+      u32 tiles = tiles_along<Axis>(arguments);
+      tile[Axis] = index % tiles;
+      move(arguments, index / tiles, AxisList<Slower...>{});
+    }
+  }
+  INLINE void move(const Arguments&, u32, AxisList<>) {}
+
+  template <int Axis>
+  INLINE i64 start() const {
+    return i64{tile[Axis]} * tile_size<Axis>;
+  }
+
+  // How much of the tile lies inside the problem.
+  template <int Axis>
+  INLINE int count(const Arguments& arguments) const {
+    if constexpr (Axis == NONE) {
+      return 1;
+    } else if constexpr (plan::spans[Axis].whole || tile_size<Axis> == 1) {
+      return tile_size<Axis>;
+    } else {
+      return least<i64>(tile_size<Axis>, arguments.extent[Axis] - start<Axis>());
+    }
+  }
+};

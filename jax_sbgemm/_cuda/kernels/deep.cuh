@@ -1,0 +1,130 @@
+// The deep kernel, for products with a long depth or a sum over the batch.
+//
+// A block keeps one tile of D in registers while tiles of A and B stream through a ring of
+// stages. Where D's tile is too small to employ the block, `slices` copies of its workers share
+// the stream. Where the tiles are too few to employ the GPU, PART blocks share it, and a second
+// call adds their results. Every sum has a fixed order.
+#pragma once
+
+#include "epilogue.cuh"
+
+constexpr u32 kept_members = plan::group_is_summed ? 1 : tile_size<GROUP>;
+constexpr u32 threads_per_slice = kept_members * Engine::workers;
+
+struct Stage {
+  INLINE Stage(const Arguments& arguments, Position position, u32 turn, int slot) : slot(slot) {
+    position.move(arguments, turn, plan::LoopAxes{});
+    this->position = position;
+  }
+
+  template <class Operand>
+  INLINE Tile<Operand> tile(const Arguments& arguments) const {
+    return {arguments, position, shared_memory() + slot * plan::stage_bytes};
+  }
+
+  INLINE void fetch(const Arguments& arguments) const {
+    tile<plan::A>(arguments).fetch();
+    tile<plan::B>(arguments).fetch();
+    tile<plan::Weight>(arguments).fetch();
+  }
+
+  template <class Engine>
+  INLINE void multiply(const Arguments& arguments, Engine& engine, u32 slice, int kept) const {
+    constexpr u32 steps = ceil_divide(tile_size<DEPTH>, plan::depths.span());
+    constexpr u32 pieces = steps * tile_size<GROUP> / kept_members;
+    auto a = tile<plan::A>(arguments);
+    auto b = tile<plan::B>(arguments);
+    int members = position.count<GROUP>(arguments);
+#pragma unroll plan::unroll
+    for (u32 pass = 0; pass < pieces; pass += plan::slices) {
+      u32 piece = pass + (plan::slices > 1 ? slice : 0);
+      int member = plan::group_is_summed ? piece / steps : kept;
+      // A zero-filled member would turn an Inf in a shared operand into NaN.
+      if (plan::group_is_summed ? member >= members : piece >= pieces) break;
+      if constexpr (Tile<plan::Weight>::present) {
+        plan::Accumulator weight = tile<plan::Weight>(arguments).scalar(member);
+        if (!is_zero(weight)) engine.template multiply<true>(a, b, member, piece % steps, weight);
+      } else {
+        engine.multiply(a, b, member, piece % steps);
+      }
+    }
+  }
+
+  Position position;
+  int slot;
+};
+
+// Leaves the total in slice 0.
+template <class Sums>
+INLINE void add_slices(Sums& sums) {
+  constexpr int columns = Sums::columns.count, count = plan::rows.count * columns;
+  constexpr u32 pitch = plan::slices / 2 * threads_per_slice;
+  auto* mailbox = reinterpret_cast<plan::Accumulator*>(shared_memory());
+  u32 thread = thread_index();
+#pragma unroll 1
+  for (u32 half = pitch; half >= threads_per_slice; half /= 2) {
+    if (thread >= half && thread < 2 * half) {
+#pragma unroll
+      for (int nth = 0; nth < count; ++nth) {
+        mailbox[nth * pitch + thread - half] = sums.value[nth / columns][nth % columns];
+      }
+    }
+    synchronize_block();
+    if (thread < half) {
+#pragma unroll
+      for (int nth = 0; nth < count; ++nth) {
+        auto& sum = sums.value[nth / columns][nth % columns];
+        sum = sum + mailbox[nth * pitch + thread];
+      }
+    }
+    synchronize_block();
+  }
+}
+
+KERNEL(plan::threads) void sbgemm(const Arguments arguments) {
+  Position position;
+  position.move(arguments, block_index(), plan::GridAxes{});
+
+  u32 slice = thread_index() / threads_per_slice, task = thread_index() % threads_per_slice;
+  bool employed = plan::slices * threads_per_slice == plan::threads || slice < plan::slices;
+  int member = plan::members_interleave ? task % kept_members : task / Engine::workers;
+  Engine engine(plan::members_interleave ? task / kept_members : task % Engine::workers);
+
+  // This block takes every `parts`th turn.
+  u32 turns = count_tiles(arguments, plan::LoopAxes{});
+  u32 parts = arguments.extent[PART];
+  u32 ahead = position.tile[PART];
+  auto prefetch = [&](int slot) {
+    if (ahead < turns) Stage(arguments, position, ahead, slot).fetch(arguments);
+    commit_copies();
+    ahead += parts;
+  };
+
+#pragma unroll 1
+  for (int slot = 0; slot < plan::stages - 1; ++slot) prefetch(slot);
+  int slot = 0, free_slot = plan::stages - 1;
+#pragma unroll 1
+  for (u32 turn = position.tile[PART]; turn < turns; turn += parts) {
+    await_copies<plan::stages - 2>();
+    synchronize_block();
+    prefetch(free_slot);
+    if (employed) Stage(arguments, position, turn, slot).multiply(arguments, engine, slice, member);
+    free_slot = slot;
+    slot = slot + 1 < plan::stages ? slot + 1 : 0;
+  }
+
+  // From here on the stages' memory is reused.
+  synchronize_block();
+  auto sums = engine.finish();
+  if constexpr (plan::slices > 1) add_slices(sums);
+  Epilogue epilogue(arguments, position, shared_memory());
+  if constexpr (Epilogue::has_inputs) {
+    epilogue.fetch();
+    commit_copies();
+    await_copies<0>();
+    synchronize_block();
+  }
+  if (slice == 0) epilogue.write(sums, member);
+  synchronize_block();
+  epilogue.store();
+}

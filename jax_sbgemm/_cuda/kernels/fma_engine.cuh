@@ -1,0 +1,58 @@
+// Multiplies on the ordinary arithmetic units, with a register tile per thread.
+#pragma once
+
+#include "fragment.cuh"
+
+class Engine {
+ public:
+  // The threads that work on one matrix.
+  static constexpr int workers = plan::rows.threads * plan::columns.threads * plan::depths.threads;
+
+  INLINE explicit Engine(u32 worker) {
+    sums_.seat.depth = worker % plan::depths.threads;
+    sums_.seat.column = worker / plan::depths.threads % plan::columns.threads;
+    sums_.seat.row = worker / plan::depths.threads / plan::columns.threads;
+  }
+
+  // With `Weighted`, the product is multiplied by `weight` as it is added.
+  template <bool Weighted = false>
+  INLINE void multiply(const Tile<plan::A>& tile_of_a, const Tile<plan::B>& tile_of_b, int member,
+                       int step, plan::Accumulator weight = {}) {
+    const Seat& seat = sums_.seat;
+    FragmentOfA a(tile_of_a, member, seat.row, seat.depth, step);
+    FragmentOfB b(tile_of_b, member, seat.column, seat.depth, step);
+#pragma unroll
+    for (int k = 0; k < plan::depths.count; ++k) {
+#pragma unroll
+      for (int i = 0; i < plan::rows.count; ++i) {
+        plan::Accumulator left = Weighted ? weight * a.number(i, k) : a.number(i, k);
+#pragma unroll
+        for (int j = 0; j < plan::columns.count; ++j) {
+          multiply_add(sums_.value[i][j], left, b.number(j, k));
+        }
+      }
+    }
+  }
+
+  INLINE Sums<plan::columns> finish() {
+#pragma unroll
+    for (int distance = 1; distance < plan::depths.threads; distance *= 2) {
+#pragma unroll
+      for (auto& row : sums_.value) {
+#pragma unroll
+        for (auto& sum : row) sum = sum + exchange(sum, distance);
+      }
+    }
+    return sums_;
+  }
+
+ private:
+  static INLINE plan::Accumulator exchange(plan::Accumulator sum, int distance) {
+    auto words = bit_cast<Pack<u32, sizeof(sum) / 4>>(sum);
+#pragma unroll
+    for (u32& word : words.element) word = shuffle_xor<plan::depths.threads>(word, distance);
+    return bit_cast<plan::Accumulator>(words);
+  }
+
+  Sums<plan::columns> sums_ = {};
+};

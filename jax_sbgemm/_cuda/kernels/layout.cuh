@@ -1,0 +1,59 @@
+// The vocabulary in which the planner describes a kernel. A generated stub includes this file,
+// fills the namespace `plan`, and includes small.cuh or deep.cuh.
+#pragma once
+
+#include "arithmetic.cuh"
+
+// A tile spans the first four axes. GROUP is a batch axis, or one that the product is summed
+// over. PART numbers the partial sums of a split reduction. Further axes follow it.
+enum Axis { NONE = -1, ROW, COLUMN, DEPTH, GROUP, PART };
+
+template <int... Axes>
+struct AxisList {};
+
+struct Span {
+  int size;    // What a tile covers of the axis.
+  bool whole;  // Whether that is all of it.
+};
+
+struct Dimension {
+  int axis;
+  int size;
+  int pitch;  // In elements of shared memory.
+};
+
+// Where an operand's tile lies in shared memory, and how it gets there.
+struct Layout {
+  int buffer = -1;                 // Its place among the call's buffers; -1 if there is none.
+  u64 axes = 0;                    // The bit set of the axes that the buffer has.
+  Dimension outer, middle, inner;  // In the buffer's own order.
+  int offset;                      // In bytes.
+  int copy_bytes;                  // The width of one access to global memory.
+  int vector;                      // Elements along `inner` in the widest aligned shared access.
+  bool flat;                       // The tile is one run in global memory.
+  // Lines start off a multiple of `copy_bytes`. They keep that skew in shared memory, so that
+  // the aligned chunks around them can be copied at full width.
+  bool skewed;
+  bool conjugate;
+
+  INLINE constexpr int pitch(int axis) const {
+    if (inner.axis == axis) return inner.pitch;
+    if (middle.axis == axis) return middle.pitch;
+    return outer.axis == axis ? outer.pitch : 0;
+  }
+
+  INLINE constexpr int vector_along(int axis) const { return inner.axis == axis ? vector : 1; }
+};
+
+// How an axis is dealt out: `threads` threads take turns at `run` neighbours, until each holds
+// `count` indices.
+struct Deal {
+  int threads, count, run;
+
+  INLINE constexpr int span() const { return threads * count; }
+};
+
+template <Deal deal>
+INLINE int dealt_index(int thread, int nth) {
+  return (nth / deal.run * deal.threads + thread) * deal.run + nth % deal.run;
+}

@@ -1,0 +1,80 @@
+// Multiplies integers of any width exactly on the 8-bit tensor cores.
+//
+// With x = sum of x_p 2^(8p), a product modulo 2^(8n) is the sum over p + q < n of
+// x_p y_q 2^(8(p + q)). Products with equal p + q share a 32-bit sum, which wraps.
+#pragma once
+
+#include "warp_tile.cuh"
+
+class Engine : public WarpTile {
+ public:
+  INLINE explicit Engine(u32 worker) : WarpTile(worker) {}
+
+  INLINE void multiply(const Tile<plan::A>& tile_of_a, const Tile<plan::B>& tile_of_b, int member,
+                       int step) {
+    FragmentOfA a(tile_of_a, member, seat_.row, seat_.depth, step);
+    FragmentOfB b(tile_of_b, member, seat_.column, seat_.depth, step);
+    multiply_limbs<0, 0>(a, b);
+    if constexpr (places == 8) {
+      if (++steps_ % steps_between_carries == 0) carry();
+    }
+  }
+
+  INLINE Sums<result_columns> finish() const {
+    return collect([&](int i, int j, int nth) {
+      plan::Accumulator total = 0;
+#pragma unroll
+      for (int place = 0; place < places; ++place) {
+        total += static_cast<plan::Accumulator>(static_cast<i32>(sums_[place][i][j][nth]))
+                 << 8 * place;
+      }
+      return total;
+    });
+  }
+
+ private:
+  static constexpr int places = sizeof(plan::D::Element);
+
+  // The low four sums of a 64-bit result must not wrap. The fullest takes 4 products of at most
+  // 255^2 at each of a step's 32 depths, and 256 steps of that stay below 2^31.
+  static constexpr u32 steps_between_carries = 256;
+
+  // Only the top limb of a signed number has a sign.
+  template <class T, int Limb>
+  static INLINE auto limb_type() {
+    if constexpr (is_signed_integer<T> && Limb == sizeof(T) - 1) {
+      return i8{};
+    } else {
+      return u8{};
+    }
+  }
+
+  template <int P, int Q>
+  INLINE void multiply_limbs(const FragmentOfA& a, const FragmentOfB& b) {
+    using A = FragmentOfA::T;
+    using B = FragmentOfB::T;
+    accumulate<decltype(limb_type<A, P>()), decltype(limb_type<B, Q>())>(
+        sums_[P + Q], [&](int i, int k) { return a.limbs(i, k, P); },
+        [&](int j, int k) { return b.limbs(j, k, Q); });
+    if constexpr (Q + 1 < sizeof(B) && P + Q + 1 < places) {
+      multiply_limbs<P, Q + 1>(a, b);
+    } else if constexpr (P + 1 < sizeof(A) && P + 1 < places) {
+      multiply_limbs<P + 1, 0>(a, b);
+    }
+  }
+
+  INLINE void carry() {
+#pragma unroll
+    for (int place = 0; place < places / 2; ++place) {
+#pragma unroll
+      for (int index = 0; index < down * across * 4; ++index) {
+        int i = index / 4 / across, j = index / 4 % across, nth = index % 4;
+        sums_[place + 1][i][j][nth] += static_cast<i32>(sums_[place][i][j][nth]) >> 8;
+        sums_[place][i][j][nth] &= 0xff;
+      }
+    }
+  }
+
+  u32 sums_[places][down][across][4] = {};
+  u32 steps_ = 0;
+};

@@ -1,0 +1,94 @@
+// Every instruction that C++ cannot spell. The host emulation in the tests replaces this file.
+#pragma once
+
+#include "types.cuh"
+
+#define INLINE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+
+INLINE unsigned thread_index() { return threadIdx.x; }
+INLINE unsigned block_index() { return blockIdx.x; }
+INLINE void synchronize_block() { __syncthreads(); }
+
+INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+// Starts copying `valid` bytes from global to shared memory, and zeroes the rest of `Bytes`.
+template <int Bytes>
+INLINE void copy_async(void* to, const void* from, int valid) {
+  u32 address = __cvta_generic_to_shared(to);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(valid));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
+                 "r"(valid), "n"(Bytes));
+  }
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed groups are in flight.
+template <int Pending>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Exchanges words within an aligned team of `Lanes` threads, all of which must call.
+template <int Lanes>
+INLINE u32 shuffle_xor(u32 word, int distance) {
+  u32 team = (0xffffffffu >> (32 - Lanes)) << (threadIdx.x % 32 / Lanes * Lanes);
+  return __shfl_xor_sync(team, word, distance);
+}
+
+// Byte i of the result is byte (selector >> 4i) & 7 of high:low.
+INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
+INLINE f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+INLINE f16 round_to_f16(f32 x) {
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+}
+
+INLINE bf16 round_to_bf16(f32 x) {
+  bf16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+}
+
+INLINE u32 round_to_tf32(u32 bits) {
+  u32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
+}
+
+// A warp adds a 16 x 32-byte by 32-byte x 8 product to its 16 x 8 sums. Lane 4g + q holds
+//   a: rows g and g + 8 at depth word q, then the same at depth word q + 4,
+//   b: column g at those two depth words,
+//   d: row g at columns 2q and 2q + 1, then row g + 8.
+#define DEFINE_MMA(A, B, Sum, constraint, shape_and_types)                                      \
+  INLINE void mma(A, B, Sum(&d)[4], const u32(&a)[4], const u32(&b)[2]) {                       \
+    asm volatile("mma.sync.aligned." shape_and_types                                            \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+                 : "+" constraint(d[0]), "+" constraint(d[1]), "+" constraint(d[2]),            \
+                   "+" constraint(d[3])                                                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));           \
+  }
+
+DEFINE_MMA(f16, f16, f32, "f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(bf16, bf16, f32, "f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(f32, f32, f32, "f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(i8, i8, u32, "r", "m16n8k32.row.col.s32.s8.s8.s32")
+DEFINE_MMA(i8, u8, u32, "r", "m16n8k32.row.col.s32.s8.u8.s32")
+DEFINE_MMA(u8, i8, u32, "r", "m16n8k32.row.col.s32.u8.s8.s32")
+DEFINE_MMA(u8, u8, u32, "r", "m16n8k32.row.col.s32.u8.u8.s32")

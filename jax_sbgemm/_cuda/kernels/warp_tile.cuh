@@ -1,0 +1,60 @@
+// What the tensor-core engines share: a warp's grid of 16 x 8 products, see `mma`.
+//
+// Which row, column or depth a lane holds is free, so long as A, B and the result agree. So
+// lanes load plain vectors in the operands' own order, and no layout needs a transpose.
+#pragma once
+
+#include "fragment.cuh"
+
+class WarpTile {
+ public:
+  // The threads that work on one matrix.
+  static constexpr int workers = plan::rows.threads * plan::columns.threads / 2;
+
+  INLINE explicit WarpTile(u32 worker) {
+    constexpr u32 warps_across = plan::columns.threads / 8;
+    u32 warp = worker / 32, lane = worker % 32;
+    seat_.row = warp / warps_across * 8 + lane / 4;
+    seat_.column = warp % warps_across * 8 + lane / 4;
+    seat_.depth = lane % 4;
+  }
+
+ protected:
+  static constexpr int down = plan::rows.count / 2, across = plan::columns.count;
+  static constexpr int half_depth = plan::depths.count / 2;
+  // A lane ends with the columns that two neighbouring seats loaded.
+  static constexpr Deal result_columns = {plan::columns.threads / 2, 2 * across,
+                                          2 * plan::columns.run};
+
+  // Adds one product of A's and B's element types. a(i, k) and b(j, k) give the packed words.
+  template <class A, class B, class Sum, class WordOfA, class WordOfB>
+  static INLINE void accumulate(Sum (&sums)[down][across][4], WordOfA a, WordOfB b) {
+#pragma unroll
+    for (int i = 0; i < down; ++i) {
+      u32 left[4] = {a(2 * i, 0), a(2 * i + 1, 0), a(2 * i, half_depth), a(2 * i + 1, half_depth)};
+#pragma unroll
+      for (int j = 0; j < across; ++j) {
+        u32 right[2] = {b(j, 0), b(j, half_depth)};
+        mma(A{}, B{}, sums[i][j], left, right);
+      }
+    }
+  }
+
+  // sum(i, j, nth) gives the total of one register of one product.
+  template <class Total>
+  INLINE Sums<result_columns> collect(Total sum) const {
+    constexpr int run = plan::columns.run;
+    Sums<result_columns> sums;
+    sums.seat = {seat_.row, seat_.column / 8 * 4 + seat_.depth, 0};
+#pragma unroll
+    for (int i = 0; i < 2 * down; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2 * across; ++j) {
+        sums.value[i][j] = sum(i / 2, j / (2 * run) * run + j % run, i % 2 * 2 + j / run % 2);
+      }
+    }
+    return sums;
+  }
+
+  Seat seat_;
+};

@@ -1,0 +1,75 @@
+"""Finds the CUDA libraries, preferring the very copies that JAX's plugin loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+DRIVER = "libcuda.so.1"
+
+# Where NVIDIA's wheels put a library under `nvidia/`: by component for CUDA 12, by version since.
+_CUDA_12_FOLDERS = {"cublas": "cublas", "nvrtc": "cuda_nvrtc"}
+
+
+class CudaError(RuntimeError):
+    """A CUDA library is missing or does not work."""
+
+
+class Missing(CudaError):
+    """Something is not installed, as against broken."""
+
+
+def load(name: str, majors: Sequence[int]) -> ctypes.CDLL:
+    """Loads `cublas` or `nvrtc` for the first of the CUDA major versions that has it."""
+    for major in majors:
+        soname = f"lib{name}.so.{major}"
+        try:
+            return ctypes.CDLL(soname, mode=os.RTLD_NOLOAD)
+        except OSError:
+            pass
+        try:
+            return open_library(next(_wheel_files(name, major), soname))
+        except Missing:
+            continue
+    raise Missing(
+        f"lib{name}.so.{majors[0]} was not found; run `pip install '.[cuda{majors[0]}]'` in the "
+        "checkout, or put the CUDA toolkit's libraries on LD_LIBRARY_PATH"
+    )
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        missing = str(error).startswith(f"{path}: cannot open shared object file")
+        raise (Missing if missing else CudaError)(f"cannot load {error}") from None
+
+
+def _wheel_files(name: str, major: int) -> Iterator[str]:
+    spec = importlib.util.find_spec("nvidia")
+    folder = _CUDA_12_FOLDERS[name] if major == 12 else f"cu{major}"
+    for root in (spec and spec.submodule_search_locations) or ():
+        path = Path(root, folder, "lib", f"lib{name}.so.{major}")
+        if path.exists():
+            yield str(path)
+
+
+class _SymbolInfo(ctypes.Structure):
+    _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
+
+
+def entry_point(library: ctypes.CDLL, name: str) -> ctypes._NamedFuncPointer:
+    try:
+        return library[name]
+    except AttributeError as error:
+        raise CudaError(f"{error}; reinstall the library") from None
+
+
+def file_of(library: ctypes.CDLL, symbol: str) -> Path:
+    """The file that a loaded library came from."""
+    info = _SymbolInfo()
+    ctypes.CDLL("libdl.so.2").dladdr(entry_point(library, symbol), ctypes.byref(info))
+    return Path(os.fsdecode(info.file))

@@ -1,0 +1,68 @@
+"""Compiles CUDA source to a cubin."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Mapping, Sequence
+
+from jax_sbgemm._cuda import libraries
+
+
+class Nvrtc:
+    def __init__(self, majors: Sequence[int]) -> None:
+        self._library = libraries.load("nvrtc", majors)
+        self.file = libraries.file_of(self._library, "nvrtcVersion")
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+        self.version = f"{major.value}.{minor.value}"
+        # Some NVRTC wheels cannot find this sibling of theirs unless it is already loaded.
+        with contextlib.suppress(libraries.Missing):
+            libraries.open_library(str(self.file.with_name(f"libnvrtc-builtins.so.{self.version}")))
+
+    @property
+    def identity(self) -> str:
+        """The version hides the patch level, which the file's size stands in for."""
+        return f"nvrtc {self.version} {self.file.stat().st_size}"
+
+    def compile(
+        self, source: str, headers: Mapping[str, str], options: Sequence[str]
+    ) -> tuple[bytes, str]:
+        """The cubin and the compiler's log."""
+        program = ctypes.c_void_p()
+        self._call(
+            "nvrtcCreateProgram",
+            ctypes.byref(program),
+            source.encode(),
+            b"sbgemm.cu",
+            len(headers),
+            _strings(list(headers.values())),
+            _strings(list(headers)),
+        )
+        try:
+            self._call("nvrtcCompileProgram", program, len(options), _strings(options))
+            return self._output(program, "CUBIN"), self._log(program)
+        except libraries.CudaError as error:
+            raise libraries.CudaError(f"{error}\n{self._log(program)}") from None
+        finally:
+            self._call("nvrtcDestroyProgram", ctypes.byref(program))
+
+    def _log(self, program: ctypes.c_void_p) -> str:
+        return self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+
+    def _output(self, program: ctypes.c_void_p, kind: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"nvrtcGet{kind}Size", program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f"nvrtcGet{kind}", program, buffer)
+        return buffer.raw
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := libraries.entry_point(self._library, name)(*arguments):
+            describe = libraries.entry_point(self._library, "nvrtcGetErrorString")
+            describe.restype = ctypes.c_char_p
+            raise libraries.CudaError(f"{name} failed with {describe(status).decode()}")
+
+
+def _strings(strings: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(strings))(*(string.encode() for string in strings))

@@ -1,0 +1,102 @@
+"""Writes the stub that specialises the kernels for a tiling, from integers and fixed names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from importlib import resources
+
+from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.tiling import GROUP, Tiling, ceil_divide
+
+_ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", "D")
+# More multiply-adds than this in one unrolled loop cost compile time and gain nothing.
+_MOST_UNROLLED = 1024
+
+
+@functools.cache
+def headers() -> dict[str, str]:
+    files = resources.files(__package__).joinpath("kernels").iterdir()
+    return {file.name: file.read_text() for file in sorted(files, key=lambda file: file.name)}
+
+
+def stub(tiling: Tiling) -> str:
+    call, engine = tiling.call, tiling.engine
+    accumulator = call.geometry.formula.accumulator
+    accumulator_name = dtypes.short_name(accumulator)
+    if dtypes.is_integer(accumulator):
+        accumulator_name = "u64" if accumulator.itemsize == 8 else "u32"
+    axes = range(len(call.axes))
+    constants = {
+        "axis_count": len(call.axes),
+        "buffer_count": len(call.buffers),
+        "threads": tiling.threads,
+        "slices": tiling.slices,
+        "stages": tiling.stages,
+        "stage_bytes": tiling.stage_bytes,
+        "unroll": _unroll(tiling),
+    }
+    flags = {
+        "group_is_summed": call.group_is_summed,
+        "members_interleave": tiling.members_interleave,
+    }
+    deals = {"rows": engine.rows, "columns": engine.columns, "depths": engine.depths}
+    spans = [(tiling.tile_size(axis), tiling.is_whole(axis)) for axis in axes]
+    lines = [
+        '#include "layout.cuh"',
+        "namespace plan {",
+        f"using Accumulator = {accumulator_name};",
+        f"using GridAxes = AxisList<{_items(tiling.grid_axes)}>;",
+        f"using LoopAxes = AxisList<{_items(tiling.loop_axes)}>;",
+        f"constexpr Span spans[] = {_literal(spans)};",
+        *(f"constexpr int {name} = {value};" for name, value in constants.items()),
+        *(f"constexpr bool {name} = {_literal(value)};" for name, value in flags.items()),
+        *(f"constexpr Deal {name} = {_literal(deal)};" for name, deal in deals.items()),
+        *(_operand(tiling, role) for role in _ROLES),
+        "}",
+        f'#include "{engine.name}_engine.cuh"',
+        f'#include "{tiling.block.kernel}.cuh"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _unroll(tiling: Tiling) -> int:
+    name, rows, columns, depths = tiling.engine
+    pieces = tiling.steps * tiling.block.sizes[GROUP] // tiling.kept_members
+    step = rows.held * columns.held * depths.held
+    step *= max(1, tiling.call.geometry.formula.accumulator.itemsize // 4)
+    step *= tiling.layouts["A"].item_bytes if name == "limb" else 1
+    return max(1, min(ceil_divide(pieces, tiling.slices), _MOST_UNROLLED // step, 16))
+
+
+def _operand(tiling: Tiling, role: str) -> str:
+    element, fields = "Accumulator", {}
+    if buffer := tiling.call.buffers.get(role):
+        layout = tiling.layouts[role]
+        element = dtypes.short_name(buffer.dtype)
+        fields = {
+            "buffer": buffer.position,
+            "axes": sum(1 << axis for axis, stride in enumerate(buffer.strides) if stride),
+            **dict(zip(("outer", "middle", "inner"), layout.dimensions, strict=True)),
+            "offset": tiling.offsets[role],
+            "copy_bytes": layout.copy_bytes,
+            "vector": layout.vector,
+            "flat": layout.flat,
+            "skewed": layout.skewed,
+            "conjugate": buffer.conjugate and dtypes.is_complex(buffer.dtype),
+        }
+    values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())
+    layout_line = f"static constexpr Layout layout = {{{values}}};"
+    return f"struct {role} {{ using Element = {element}; {layout_line} }};"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple | list):
+        return f"{{{_items(value)}}}"
+    return f"{value:d}"
+
+
+def _items(values: Iterable[object]) -> str:
+    return ", ".join(map(_literal, values))

@@ -1,0 +1,136 @@
+"""The planner: which route takes a product, and why not the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jax_sbgemm._plan import dtypes, precision, route_cost
+from jax_sbgemm._plan.device import Device
+from jax_sbgemm._plan.formula import Formula, within, without
+from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
+from jax_sbgemm._plan.tile_search import best_tiling
+
+ROUTES = ("kernel", "cublas", "xla", "fused")
+NATIVE_ROUTES = ("kernel", "cublas")
+
+_OLDEST_CAPABILITY = 80  # The first with cp.async and the tensor-core shapes in use.
+_MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
+_MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    route: str
+    reason: str
+    others: tuple[tuple[str, str], ...]  # Each other route, and why it was not taken.
+
+
+def choose(formula: Formula, device: Device) -> Choice:
+    """Plans a formula of types. A named route that cannot run raises NotImplementedError."""
+    refusals = {route: _refusal(route, formula, device) for route in ROUTES}
+    if formula.route != "auto":
+        if refusal := refusals[formula.route]:
+            raise NotImplementedError(
+                f"route={formula.route!r} cannot run this product: {refusal}. "
+                "Use route='auto' to take one that can."
+            )
+        return _choice(formula.route, "asked for by name", refusals, "not asked for")
+    if any(not isinstance(size, int) for size in formula.sizes.values()):
+        return _choice("xla", "the shapes are symbolic", refusals, "needs known shapes")
+    if not has_product(formula):
+        return _choice("fused", "there is nothing to multiply", refusals, "not needed")
+
+    objections = {route: refusals[route] or _objection(route, formula, device) for route in ROUTES}
+    seconds = {
+        route: route_cost.estimate_seconds(route, formula, device)
+        for route in ROUTES
+        if not objections[route]
+    }
+    best = min(seconds, key=seconds.__getitem__, default="xla")
+    if len(seconds) < 2:
+        return _choice(best, "no other route suits", objections, "")
+    for route in seconds:
+        objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
+    reason = "estimated fastest"
+    if best == "kernel" and device.gpu:
+        reason += f": {best_tiling(orient(formula), device.gpu)[0]}"
+    return _choice(best, reason, objections, "")
+
+
+def has_product(formula: Formula) -> bool:
+    return formula.is_product and not any(size == 0 for size in formula.sizes.values())
+
+
+def _choice(route: str, reason: str, objections: dict[str, str], otherwise: str) -> Choice:
+    others = tuple((other, objections[other] or otherwise) for other in ROUTES if other != route)
+    return Choice(route, reason, others)
+
+
+def _refusal(route: str, formula: Formula, device: Device) -> str:
+    """Why a route cannot run the formula at all; empty if it can."""
+    if route == "xla":
+        return ""
+    if route in NATIVE_ROUTES:
+        if reason := dict(device.unavailable).get(route):
+            return reason
+        if device.gpu is None:
+            return f"it needs an NVIDIA GPU, and the platform is {device.platform}"
+    for operand in (*formula.operands, formula.result):
+        if not dtypes.is_standard(operand.value.dtype):
+            return f"only XLA multiplies {operand.value.dtype.name}"
+    if formula.is_product and precision.needs_xla(formula):
+        return f"only XLA has the dot algorithm {formula.precision}"
+    if route == "cublas" and dtypes.is_integer(formula.accumulator):
+        return "cuBLAS has no general integer product"
+    if route == "kernel":
+        return _kernel_refusal(formula, device)
+    return ""
+
+
+def _kernel_refusal(formula: Formula, device: Device) -> str:
+    assert device.gpu
+    if device.gpu.capability < _OLDEST_CAPABILITY:
+        return (
+            f"it needs sm_{_OLDEST_CAPABILITY} or later, and the GPU is sm_{device.gpu.capability}"
+        )
+    if not has_product(formula):
+        return ""
+    geometry = find_geometry(formula)
+    if (axes := len(geometry.batch) + len(geometry.summed)) > _MOST_AXES:
+        return f"it takes {_MOST_AXES} batch axes that do not merge, and there are {axes}"
+    # A block holds at least one result, so most problems need no tiling to tell.
+    if formula.extent(formula.labels) > _MOST_BLOCKS:
+        blocks = best_tiling(orient(formula), device.gpu)[0].blocks
+        if blocks > _MOST_BLOCKS:
+            return f"a grid holds {_MOST_BLOCKS} blocks, and it would need {blocks}"
+    return ""
+
+
+def _objection(route: str, formula: Formula, device: Device) -> str:
+    """Why `auto` will not take a route that could run; empty if it may."""
+    if route in NATIVE_ROUTES and device.platform != "cuda":
+        return f"the platform is {device.platform}"
+    if route in NATIVE_ROUTES and device.partitioned:
+        return "the program spans several devices, and a native call would gather its operands"
+    if route in ("xla", "cublas") and _weighting_copies_out(formula):
+        return "it would copy a broadcast operand out to apply alpha"
+    if route == "cublas" and _has_one_sided_sum(formula):
+        return "it would copy a broadcast operand out to sum over it"
+    if route == "fused" and device.platform not in ("cpu", "cuda"):
+        return "" if _weighting_copies_out(formula) else "XLA's own product suits this platform"
+    return ""
+
+
+def _weighting_copies_out(formula: Formula) -> bool:
+    """A scale that varies within the sum goes into the factors, which must have its labels."""
+    product = formula.terms[0]
+    if not (product.scale and formula.is_weighted):
+        return False
+    labels = long_labels(formula, product.scale.labels)
+    missing = sorted((without(labels, factor.labels) for factor in product.factors), key=len)
+    return bool(missing[0] or within(missing[1], formula.labels))
+
+
+def _has_one_sided_sum(formula: Formula) -> bool:
+    summed = long_labels(formula, formula.summed)
+    return any(without(summed, factor.labels) for factor in formula.terms[0].factors)

@@ -1,0 +1,37 @@
+"""What the planner knows of the machine."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for sm_90.
+    multiprocessors: int
+    shared_bytes: int  # Per multiprocessor; a block may take all but 1 KiB.
+    clock: float  # Hz.
+    bandwidth: float  # Bytes per second that a copy reaches.
+    double_slowdown: int  # How many f32 operations take the time of one in f64.
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: str
+    gpu: Gpu | None = None
+    # Why the installation or the program rules a native route out, as (route, reason) pairs.
+    unavailable: tuple[tuple[str, str], ...] = ()
+    # Whether the compiler will split the product over several devices.
+    partitioned: bool = False
+
+    def lacking(self, route: str, reason: str) -> "Device":
+        return replace(self, unavailable=(*self.unavailable, (route, reason)))
+
+
+# The GPUs that can be planned for by name. Apart from sm_90, these are data-sheet figures.
+KNOWN_GPUS = {
+    "sm_80": Gpu(80, 108, 164 << 10, 1.41e9, 1.8e12, 2),
+    "sm_86": Gpu(86, 84, 100 << 10, 1.74e9, 0.63e12, 64),
+    "sm_89": Gpu(89, 142, 100 << 10, 2.52e9, 0.78e12, 64),
+    "sm_90": Gpu(90, 132, 228 << 10, 1.98e9, 3.06e12, 2),
+    "sm_100": Gpu(100, 148, 228 << 10, 1.96e9, 7.0e12, 2),
+    "sm_120": Gpu(120, 170, 100 << 10, 2.41e9, 1.6e12, 64),
+}

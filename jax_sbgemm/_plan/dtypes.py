@@ -1,0 +1,34 @@
+"""The element types of the contract."""
+
+import numpy as np
+
+SHORT_NAMES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "complex64": "c64",
+    "complex128": "c128",
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def short_name(dtype: np.dtype) -> str:
+    return SHORT_NAMES.get(dtype.name, dtype.name)
+
+
+def is_standard(dtype: np.dtype) -> bool:
+    return dtype.name in SHORT_NAMES
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu"
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c"

@@ -1,0 +1,236 @@
+"""How a kernel cuts up a product. kernels/layout.cuh has the same vocabulary in C++."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_sbgemm._plan.formula import Operand
+from jax_sbgemm._plan.geometry import Geometry
+
+NONE, ROW, COLUMN, DEPTH, GROUP, PART = range(-1, 5)
+WARP = 32
+
+
+def ceil_divide(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_divide(x, multiple) * multiple
+
+
+def floor_power_of_two(x: float) -> int:
+    return 1 << max(int(x).bit_length() - 1, 0)
+
+
+class Buffer(NamedTuple):
+    position: int
+    dtype: np.dtype
+    strides: tuple[int, ...]
+    conjugate: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """A product as a kernel sees it: numbered axes, and buffers by their role."""
+
+    geometry: Geometry
+    group: str
+    group_is_summed: bool
+    split: bool  # Whether D has a leading PART axis.
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        geometry = self.geometry
+        others = (axis for axis in (*geometry.batch, *geometry.summed) if axis != self.group)
+        return (geometry.row, geometry.column, geometry.depth, self.group, "", *others)
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(map(self.geometry.extent, self.axes))
+
+    @cached_property
+    def summed_axes(self) -> tuple[int, ...]:
+        summed = self.geometry.summed
+        return (DEPTH, *(nth for nth, axis in enumerate(self.axes) if axis in summed))
+
+    @cached_property
+    def buffers(self) -> dict[str, Buffer]:
+        """In the order of the call's operands, then its result."""
+        formula = self.geometry.formula
+        product, addend = formula.terms[0], formula.addend
+        roles: dict[str, Operand | None] = dict(zip("AB", product.factors, strict=True))
+        if product.scale:
+            roles["Weight" if formula.is_weighted else "Alpha"] = product.scale
+        if addend:
+            roles |= {"C": addend.factors[0], "Beta": addend.scale}
+        roles["D"] = formula.result
+
+        buffers: dict[str, Buffer] = {}
+        for role, operand in roles.items():
+            if operand:
+                strides = [self.geometry.stride(operand, axis) for axis in self.axes]
+                if role == "D" and self.split:
+                    strides[PART] = formula.extent(formula.labels)
+                dtype = operand.value.dtype
+                buffers[role] = Buffer(len(buffers), dtype, tuple(strides), operand.conjugate)
+        return buffers
+
+
+class Block(NamedTuple):
+    """What one tile covers of ROW, COLUMN, DEPTH and GROUP."""
+
+    kernel: str  # "small" or "deep".
+    sizes: tuple[int, int, int, int]
+    whole: tuple[bool, bool, bool, bool]  # Whether the kernel may rely on that being all.
+
+
+class Deal(NamedTuple):
+    threads: int
+    held: int  # `count` in C++.
+    run: int
+
+    @property
+    def span(self) -> int:
+        return self.threads * self.held
+
+
+class Engine(NamedTuple):
+    name: str  # "fma", "float" or "limb".
+    rows: Deal
+    columns: Deal
+    depths: Deal
+
+    @property
+    def workers(self) -> int:
+        """The threads that work on one matrix."""
+        seats = self.rows.threads * self.columns.threads
+        return seats * self.depths.threads if self.name == "fma" else seats // 2
+
+
+class Dimension(NamedTuple):
+    axis: int
+    size: int
+    pitch: int
+
+
+class Layout(NamedTuple):
+    dimensions: tuple[Dimension, Dimension, Dimension]  # Outer, middle, inner.
+    item_bytes: int
+    copy_bytes: int
+    vector: int
+    flat: bool
+    skewed: bool
+
+    @property
+    def elements(self) -> int:
+        return math.prod(dimension.size for dimension in self.dimensions)
+
+    @property
+    def shared_bytes(self) -> int:
+        elements = max(1, *(dimension.size * dimension.pitch for dimension in self.dimensions))
+        return round_up(elements * self.item_bytes, 16) + 16 * self.skewed
+
+    def pitch(self, axis: int) -> int:
+        return sum(dimension.pitch for dimension in self.dimensions if dimension.axis == axis)
+
+    def vector_along(self, axis: int) -> int:
+        return self.vector if self.dimensions[2].axis == axis else 1
+
+
+STREAMED = ("A", "B", "Weight")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    call: Call
+    block: Block
+    engine: Engine
+    layouts: dict[str, Layout]
+    threads: int
+    slices: int = 1
+    stages: int = 1
+    parts: int = 1
+
+    def __str__(self) -> str:
+        m, n, k, group = self.block.sizes
+        units = "FMA units" if self.engine.name == "fma" else "tensor cores"
+        parts = f", summed in {self.parts} parts" * (self.parts > 1)
+        return f"{self.block.kernel} kernel on {units}, {group} x {m}x{n}x{k} a tile{parts}"
+
+    def tile_size(self, axis: int) -> int:
+        return self.block.sizes[axis] if axis <= GROUP else 1
+
+    def is_whole(self, axis: int) -> bool:
+        return axis <= GROUP and self.block.whole[axis]
+
+    def tiles_along(self, axis: int) -> int:
+        extent = self.parts if axis == PART else self.call.extents[axis]
+        return ceil_divide(extent, self.tile_size(axis))
+
+    @cached_property
+    def loop_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in self.call.summed_axes if not self.is_whole(axis))
+
+    @cached_property
+    def grid_axes(self) -> tuple[int, ...]:
+        """The fastest first, so that neighbouring blocks touch neighbouring memory."""
+        strides = self.call.buffers["D"].strides
+        kept = (axis for axis, stride in enumerate(strides) if stride and not self.is_whole(axis))
+        return tuple(sorted(kept, key=strides.__getitem__))
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(map(self.tiles_along, self.grid_axes))
+
+    @property
+    def turns(self) -> int:
+        """How many tiles of A and B one block takes in turn."""
+        return ceil_divide(math.prod(map(self.tiles_along, self.loop_axes)), self.parts)
+
+    @property
+    def steps(self) -> int:
+        """How many steps of the engine cross the depth of a tile."""
+        return ceil_divide(self.block.sizes[DEPTH], self.engine.depths.span)
+
+    @property
+    def kept_members(self) -> int:
+        return 1 if self.call.group_is_summed else self.block.sizes[GROUP]
+
+    @cached_property
+    def members_interleave(self) -> bool:
+        """Whether neighbouring threads take neighbouring matrices, as they lie in memory."""
+        engine = self.engine
+        along_group = sum(layout.pitch(GROUP) == 1 for layout in self._matrix_layouts())
+        return along_group >= 2 and engine.name == "fma" and engine.depths.threads == 1
+
+    def _matrix_layouts(self) -> list[Layout]:
+        return [self.layouts[role] for role in "ABD"]
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return sum(self.layouts[role].shared_bytes for role in STREAMED if role in self.layouts)
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """The deep kernel's epilogue reuses the stages' memory; the small one's lies after it."""
+        offsets = {}
+        ends = {True: 0, False: self.stage_bytes if self.block.kernel == "small" else 0}
+        for role, layout in self.layouts.items():
+            offsets[role] = ends[role in STREAMED]
+            ends[role in STREAMED] += layout.shared_bytes
+        return offsets
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        engine = self.engine
+        sums = engine.rows.held * engine.columns.held * (1 if engine.name == "fma" else 2)
+        sum_bytes = max(4, self.call.geometry.formula.accumulator.itemsize)
+        mailbox = self.slices // 2 * self.kept_members * engine.workers * sums * sum_bytes
+        epilogue_end = self.offsets["D"] + self.layouts["D"].shared_bytes
+        return max(self.stages * self.stage_bytes, epilogue_end, mailbox)

@@ -1,0 +1,19 @@
+"""The primitive with all of its rules registered."""
+
+from functools import partial
+
+from jax.interpreters import ad, mlir
+from jax.interpreters import batching as jax_batching
+
+from jax_sbgemm._primitive import autodiff, batching, lowering, shapes
+from jax_sbgemm._primitive.core import evaluate, gemm_p
+
+__all__ = ["evaluate", "gemm_p"]
+
+gemm_p.def_abstract_eval(shapes.abstract_eval)
+jax_batching.primitive_batchers[gemm_p] = batching.batch
+ad.primitive_jvps[gemm_p] = autodiff.jvp
+ad.primitive_transposes[gemm_p] = autodiff.transpose
+mlir.register_lowering(gemm_p, partial(lowering.lower, platform="not CUDA"))
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(gemm_p, partial(lowering.lower, platform=_platform), platform=_platform)

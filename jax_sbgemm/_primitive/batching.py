@@ -1,0 +1,25 @@
+"""vmap: the mapped axis becomes one more label, so nothing moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+
+from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._primitive.core import evaluate
+
+
+def batch(
+    values: Sequence[jax.Array], axes: Sequence[int | None], *, formula: Formula
+) -> tuple[jax.Array, int]:
+    label = formula.fresh_label()
+
+    def relabel(operand: Operand, axis: int | None) -> Operand:
+        if axis is None:
+            return operand
+        return replace(operand, labels=operand.labels[:axis] + label + operand.labels[axis:])
+
+    mapped = formula.with_operands(map(relabel, formula.operands, axes)).with_values(values)
+    return evaluate(replace(mapped, labels=label + formula.labels)), 0

@@ -1,0 +1,26 @@
+// What a CUDA thread sees of its block. No standard header, so that each kernel compiles quickly.
+#pragma once
+
+namespace block {
+
+struct Message {
+  unsigned word[6];
+};
+
+unsigned thread_index();
+unsigned block_index();
+char* shared_memory();
+void synchronize_block();
+
+// Copies land only when they are awaited, as late as the hardware may leave them.
+void start_copy(void* to, const void* from, int valid, int bytes);
+void commit_copies();
+void finish_copies(unsigned pending);
+
+// Returns the messages of this thread's aligned team of `lanes` threads.
+const Message* exchange(Message message, unsigned lanes);
+
+}  // namespace block
+
+// Defined beside each kernel.
+void run_kernel(const void* arguments);

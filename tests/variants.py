@@ -1,0 +1,119 @@
+"""Products that between them reach every kernel, engine and way of staging, on ragged batches."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+
+from jax_sbgemm._plan.device import KNOWN_GPUS
+from jax_sbgemm._plan.formula import Formula, Operand, Term
+from jax_sbgemm._plan.geometry import orient
+from jax_sbgemm._plan.tile_search import best_tiling
+from jax_sbgemm._primitive import evaluate
+
+
+@dataclasses.dataclass
+class Variant:
+    """`spec` is einsum's, with alpha's labels third. `c` adds `beta * c` with those labels."""
+
+    dtype: str
+    spec: str
+    sizes: str
+    c: str | None = None
+    result: str | None = None
+    precision: str = "highest"
+
+    def __str__(self):
+        return f"{self.dtype} {self.spec} {self.sizes}".replace(" ", "-")
+
+    def formula(self):
+        inputs, labels = self.spec.split("->")
+        sizes = {each[0]: int(each[1:]) for each in self.sizes.split()}
+        dtype = jnp.dtype(self.result or self.dtype)
+        accumulator = np.dtype("float32") if dtype.name in ("float16", "bfloat16") else dtype
+
+        def operand(own, dtype, seed):
+            value = oracle.random([sizes[label] for label in own], dtype, seed)
+            return Operand(value, own, conjugate=seed == 1 and value.dtype.kind == "c")
+
+        a, b, *alpha = inputs.split(",")
+        factors = operand(a, self.dtype, 0), operand(b, self.dtype, 1)
+        terms = [Term(factors, operand(alpha[0], accumulator, 2) if alpha else None)]
+        if self.c is not None:
+            terms.append(Term((operand(self.c, dtype, 3),), operand("", accumulator, 4)))
+        return Formula(tuple(terms), labels, dtype, accumulator, self.precision, "kernel")
+
+    def tiling(self, target="sm_90"):
+        return best_tiling(orient(self.formula().with_types()), KNOWN_GPUS[target])[0]
+
+    def check(self):
+        formula = self.formula()
+        values = [operand.value for operand in formula.operands]
+        assert_formula(jax.jit(lambda *xs: evaluate(formula.with_values(xs)))(*values), formula)
+
+
+def assert_formula(result, formula):
+    integer = formula.dtype.kind in "iu"
+
+    def total(prepare):
+        shape, sums = formula.shape(formula.labels), []
+        for term in formula.terms:
+            spec = ",".join([*(each.labels for each in term.operands), formula.labels])
+            arrays = [prepare(each) for each in term.operands]
+            ones = np.ones(shape, arrays[0].dtype)
+            sums.append(np.einsum(f"{spec}->{formula.labels}", *arrays, ones, optimize=True))
+        return sum(sums[1:], sums[0])
+
+    def widened(operand):
+        value = oracle.widen(operand.value, integer)
+        return value.conj() if operand.conjugate else value
+
+    with np.errstate(over="ignore"):
+        expected = np.asarray(total(widened))
+    if integer:
+        np.testing.assert_array_equal(result, expected.astype(formula.dtype))
+        return
+    magnitude = total(lambda operand: np.abs(widened(operand)))
+    unit = 2.0**-10 if formula.precision == "default" else None
+    oracle.assert_close(result, expected, magnitude, math.prod(formula.shape(formula.summed)), unit)
+
+
+VARIANTS = [
+    # The small kernel on the FMA units.
+    Variant("float32", "xmk,xkn->xmn", "x301 m3 n3 k3"),
+    Variant("float32", "xmk,xnk->xmn", "x5 m32 n32 k32"),
+    Variant("float64", "xmk,xkn,x->xmn", "x7 m12 n16 k14", c="xmn"),
+    Variant("complex64", "xkm,xnk,->xmn", "x9 m16 n16 k16", c="n"),
+    Variant("complex128", "mk,xkn->xmn", "x67 m3 n5 k2"),
+    Variant("float16", "xmk,xkn->xmn", "x5 m3 n3 k3"),
+    Variant("int8", "xkm,xkn->xmn", "x1100 m3 n2 k3"),
+    Variant("float32", "xmk,xkn->xmn", "x5 m31 n29 k27"),
+    Variant("float32", "xk,xk->x", "x11 k700"),
+    Variant("float32", "xmk,kn->xmn", "x1500 m2 n3 k3"),
+    Variant("float32", "xymk,ykn,xy->xymn", "x37 y3 m3 n3 k3"),
+    Variant("float64", "mkx,knx->mnx", "x70 m3 n4 k5", c="mnx"),
+    Variant("uint16", "mxk,kxn->xmn", "x9 m3 n5 k7"),
+    # The small kernel on the tensor cores.
+    Variant("bfloat16", "xmk,xkn->xmn", "x5 m33 n33 k33"),
+    Variant("float16", "xkm,xnk,x->xmn", "x5 m32 n32 k32", c="xmn"),
+    Variant("int8", "xmk,xkn->xmn", "x3 m64 n64 k64", result="int32"),
+    Variant("uint16", "xkm,xnk->xmn", "x3 m34 n42 k38"),
+    Variant("int32", "xmk,xkn,->xmn", "x2 m32 n40 k64", c="xmn"),
+    # The deep kernel.
+    Variant("float32", "xmk,xkn->xmn", "x150 m4 n4 k4100"),
+    Variant("float64", "km,kn,->mn", "m8 n8 k20001", c="mn"),
+    Variant("float32", "xmk,xkn->xmn", "x1 m75 n133 k610"),
+    Variant("float32", "xmk,xkn->xmn", "x1 m70 n45 k611", precision="default"),
+    Variant("bfloat16", "xmk,xkn->xmn", "x1 m73 n51 k1243"),
+    Variant("int8", "xkm,xnk->xmn", "x1 m41 n35 k2301"),
+    Variant("int64", "mk,kn->mn", "m32 n32 k330"),
+    # Sums over the batch.
+    Variant("float32", "xmn,xkn->mk", "x9001 m3 n3 k3"),
+    Variant("complex64", "xmk,xmn,x->kn", "x301 m5 n4 k3"),
+    Variant("float16", "xmn,xkn->mk", "x41 m32 n32 k32"),
+    Variant("float32", "xymn,xykn->xmk", "x70 y3 m2 n3 k4"),
+    Variant("float64", "xmn,kn->mk", "x50 m4 n3 k2"),
+]
