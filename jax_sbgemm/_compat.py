@@ -46,7 +46,8 @@ def resolve_precision(precision: Any) -> Hashable:
     if resolved is None:
         return "highest"
     if isinstance(resolved, tuple):
-        return max(resolved, key=lambda level: level.value).name.lower()
+        levels: Any = resolved
+        return max(levels, key=lambda level: level.value).name.lower()
     if isinstance(resolved, jax.lax.DotAlgorithmPreset):
         return "default" if resolved.name == "DEFAULT" else resolved.name
     return resolved

@@ -1,5 +1,6 @@
 """Tests that take `route` run on every route: on the GPU if there is one, else in emulation."""
 
+import contextlib
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -25,6 +26,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = jax.default_backend() == "gpu"
+
+
+def takes(route, dtype):
+    """Expects the one refusal that the contract has for its own dtypes."""
+    if route == "cublas" and "int" in dtype:
+        return pytest.raises(NotImplementedError, match="cuBLAS has no general integer product")
+    return contextlib.nullcontext()
 
 
 def pytest_addoption(parser):

@@ -103,7 +103,7 @@ def _equations(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> It
     arrays = {nth: leaf for nth, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(traced: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(traced.get(nth, leaf) for nth, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | traced).values())
         return f(*args, **kwargs)
 
     equations = _compat.live_equations(jax.make_jaxpr(call)(arrays))

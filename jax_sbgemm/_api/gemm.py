@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_sbgemm import _compat
 from jax_sbgemm._api import operands, options, scalars
 from jax_sbgemm._api.labelling import Labelling
-from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, within
 from jax_sbgemm._primitive import evaluate
 
@@ -73,10 +72,13 @@ def gemm(
     if not given:
         return _gemm(a, b, c, None, None, static)
 
-    arrays = [array for array in (a, b, c) if array is not None]
-    values, known, complex_scalars = scalars.convert_all(given, arrays, static.preferred)
-    static = static._replace(complex_scalars=complex_scalars, **known)  # type: ignore[arg-type]
+    values, known, complex_scalars = scalars.convert_all(given, _named(a, b, c), static.preferred)
+    static = static._replace(complex_scalars=complex_scalars, **known)
     return _gemm(a, b, c, values.get("alpha"), values.get("beta"), static)
+
+
+def _named(a: Any, b: Any, c: Any) -> dict[str, Any]:
+    return {"a": a, "b": b} if c is None else {"a": a, "b": b, "c": c}
 
 
 @functools.partial(jax.jit, static_argnums=5, inline=True)
@@ -88,14 +90,11 @@ def _gemm(
     beta: jax.Array | None,
     static: _Static,
 ) -> jax.Array:
-    arrays = [array for array in (a, b, c) if array is not None]
+    arrays = _named(a, b, c)
     dtype = operands.result_dtype(arrays, static.preferred, static.complex_scalars)
     accumulator = operands.accumulator_dtype(arrays, dtype)
-    if not dtypes.is_standard(dtype) and (c is not None or alpha is not None):
-        raise TypeError(
-            f"A result of {dtype.name} takes the bare product only, with no c or alpha. "
-            "Ask for a wider result with preferred_element_type."
-        )
+    if c is not None:
+        operands.require_standard(dtype, "c")
     labelling = Labelling(a, b, c, static.ops)
 
     def scale(name: str, value: jax.Array | None, known: scalars.Knowledge) -> Operand | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -69,33 +69,40 @@ def parse_dtype(preferred: Any) -> np.dtype:
         ) from None
 
 
-def result_dtype(arrays: Sequence[Any], preferred: Any, complex_scalars: bool) -> np.dtype:
+def result_dtype(arrays: Mapping[str, Any], preferred: Any, complex_scalars: bool) -> np.dtype:
+    ranks = {name: kind_rank(name, jax.typeof(array).dtype) for name, array in arrays.items()}
     if preferred is None:
-        dtype = np.dtype(jnp.result_type(*arrays))
+        dtype = np.dtype(jnp.result_type(*arrays.values()))
         if complex_scalars and dtypes.is_standard(dtype) and not dtypes.is_integer(dtype):
-            return np.dtype(
-                np.complex128 if dtype.name in ("float64", "complex128") else np.complex64
-            )
+            return np.dtype(np.complex128 if dtypes.is_double(dtype) else np.complex64)
         return dtype
 
     dtype = jax.dtypes.canonicalize_dtype(preferred)
-    for array in arrays:
-        own = jnp.result_type(array)
-        if kind_rank("an operand", own) > kind_rank("preferred_element_type", dtype):
+    for name, rank in ranks.items():
+        if rank > kind_rank("preferred_element_type", dtype):
             raise TypeError(
-                f"preferred_element_type={dtype.name} cannot hold a product of {own.name}. "
-                "Choose a type of the operands' kind, and convert the result afterwards."
+                f"preferred_element_type={dtype.name} cannot hold {name}, which is "
+                f"{jax.typeof(arrays[name]).dtype.name}. Choose a type of the operands' kind, and "
+                "convert the result afterwards."
             )
     return dtype
 
 
-def accumulator_dtype(arrays: Sequence[Any], result: np.dtype) -> np.dtype:
+def require_standard(result: np.dtype, extra: str) -> None:
+    if not dtypes.is_standard(result):
+        raise TypeError(
+            f"A result of {result.name} takes the bare product only, with no {extra}. "
+            "Ask for a wider result with preferred_element_type."
+        )
+
+
+def accumulator_dtype(arrays: Mapping[str, Any], result: np.dtype) -> np.dtype:
     """Integers wrap in the result's type. Floats sum in the widest type present, f32 at least."""
     if not jnp.issubdtype(result, jnp.inexact):
         return result
-    types = map(jax.typeof, arrays)
+    types = map(jax.typeof, arrays.values())
     present = [result, *(each.dtype for each in types if not each.weak_type)]
-    double = any(dtype.name in ("float64", "complex128") for dtype in present)
+    double = any(map(dtypes.is_double, present))
     if dtypes.is_complex(result):
         return np.dtype(np.complex128 if double else np.complex64)
     return np.dtype(np.float64 if double else np.float32)

@@ -16,16 +16,17 @@ Knowledge = Literal["zero", "one", "nonzero", "unknown"]
 
 
 def convert_all(
-    given: dict[str, Any], arrays: list[Any], preferred: np.dtype | None
+    given: dict[str, Any], arrays: dict[str, Any], preferred: np.dtype | None
 ) -> tuple[dict[str, Any], dict[str, Knowledge], bool]:
     """The values that a program must read, what it may know of them, and if any is complex."""
     for name, value in given.items():
         _check(name, value)
     any_complex = any(map(_is_complex, given.values()))
     result = operands.result_dtype(arrays, preferred, any_complex)
+    operands.require_standard(result, " or ".join(given))
     accumulator = operands.accumulator_dtype(arrays, result)
-    asked = [preferred] if preferred else [each.dtype for each in arrays if hasattr(each, "dtype")]
-    narrowed = any(map(operands.is_narrowed_integer, asked))
+    present = (each.dtype for each in arrays.values() if isinstance(each, np.ndarray))
+    narrowed = any(map(operands.is_narrowed_integer, present if preferred is None else [preferred]))
 
     values, known = {}, {}
     for name, value in given.items():

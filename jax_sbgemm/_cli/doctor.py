@@ -35,7 +35,15 @@ def run() -> int:
         **{f"route {route}": functools.partial(_route, route) for route in ROUTES},
     }
     rows = [(name, *_outcome(check)) for name, check in checks.items()]
-    print(tabulate(rows, tablefmt="plain", maxcolwidths=[None, None, 76]))
+    print(
+        tabulate(
+            rows,
+            tablefmt="plain",
+            maxcolwidths=[None, None, 76],
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    )
     return int(any(status == BROKEN for _, status, _ in rows))
 
 
@@ -55,7 +63,7 @@ def _jax() -> str:
 
 def _native_module() -> str:
     major, minor = runtime.native_module().ffi_version
-    return f"jax-sbgemm {importlib.metadata.version('jax-sbgemm')}, FFI {major}.{minor}"
+    return f"built on FFI headers {major}.{minor}"
 
 
 def _driver() -> str:

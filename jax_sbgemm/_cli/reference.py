@@ -23,6 +23,7 @@ def agrees(
     a: Any,
     b: Any,
     c: Any = 0,
+    *,
     alpha: float = 1,
     beta: float = 1,
     transpose: str = "NN",

@@ -30,8 +30,8 @@ def gpu() -> Gpu:
     devices = _compat.cuda_devices()
     if not devices:
         raise libraries.Missing(
-            "JAX sees no NVIDIA GPU; if there is one, run `pip install '.[cuda13]'` in the checkout "
-            "(cuda12 for a driver older than 580)"
+            "JAX sees no NVIDIA GPU; if there is one, run `pip install '.[cuda13]'` in the "
+            "checkout (cuda12 for a driver older than 580)"
         )
     return driver.describe_gpu(devices[0].local_hardware_id)
 

@@ -26,6 +26,10 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 
 
+def is_double(dtype: np.dtype) -> bool:
+    return dtype.name in ("float64", "complex128")
+
+
 def is_integer(dtype: np.dtype) -> bool:
     return dtype.kind in "iu"
 

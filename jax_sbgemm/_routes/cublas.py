@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sbgemm._cuda import runtime
-from jax_sbgemm._plan import blas, precision
+from jax_sbgemm._plan import blas, dtypes, precision
 from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula, Operand
 from jax_sbgemm._plan.geometry import axis_of_dimension, long_labels, orient
@@ -32,7 +32,9 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         operands.append(_arrange(formula, addend.factors[0], call.labels, call.dtype).value)
     if call.complete and any(term.scale for term in formula.terms):
         operands.append(_scalar(formula, formula.terms[0].scale, otherwise=1))
-        operands.append(_scalar(formula, addend and addend.scale, otherwise=int(bool(addend))))
+        operands.append(
+            _scalar(formula, addend.scale if addend else None, otherwise=int(bool(addend)))
+        )
 
     d = jax.ShapeDtypeStruct(formula.shape(call.labels), call.dtype)
     workspace = jax.ShapeDtypeStruct((_workspace_bytes(device.gpu),), np.uint8)
@@ -69,7 +71,7 @@ def _scalar(formula: Formula, scale: Operand | None, otherwise: int) -> jax.Arra
 
 
 def _compute_type(formula: Formula) -> int:
-    if formula.accumulator.name in ("float64", "complex128"):
+    if dtypes.is_double(formula.accumulator):
         return _COMPUTE_64F
     halves = all(factor.value.dtype.itemsize == 2 for factor in formula.terms[0].factors)
     return (
