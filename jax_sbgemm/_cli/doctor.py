@@ -35,15 +35,7 @@ def run() -> int:
         **{f"route {route}": functools.partial(_route, route) for route in ROUTES},
     }
     rows = [(name, *_outcome(check)) for name, check in checks.items()]
-    print(
-        tabulate(
-            rows,
-            tablefmt="plain",
-            maxcolwidths=[None, None, 76],
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
-    )
+    print(tabulate(rows, tablefmt="plain"))
     return int(any(status == BROKEN for _, status, _ in rows))
 
 
