@@ -16,7 +16,7 @@ from jax_sbgemm._cli import bench, cases, contenders
 from jax_sbgemm._cli.timing import Timed, time_in_turns
 from jax_sbgemm._cuda import runtime
 from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.staging import pad_against_conflicts
+from jax_sbgemm._plan.staging import avoid_conflicts
 from jax_sbgemm._plan.tile_cost import estimate_seconds
 from jax_sbgemm._plan.tile_search import best_tiling, candidates
 from jax_sbgemm._primitive import gemm_p
@@ -42,7 +42,7 @@ def shortlist(formula, gpu, count):
             siblings = [each for each in chosen if each.block == tiling.block]
             fresh = all(describe(each) != describe(tiling) for each in siblings)
             if fresh and len(siblings) < limit and len(chosen) < count:
-                chosen.append(pad_against_conflicts(tiling))
+                chosen.append(avoid_conflicts(tiling))
     return chosen
 
 

@@ -6,7 +6,8 @@ import emulation
 import pytest
 from variants import VARIANTS
 
-from jax_sbgemm._cuda import compiler, runtime, source
+from jax_sbgemm._cuda import compiler, source
+from jax_sbgemm._cuda.nvrtc import Nvrtc
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=str)
 
@@ -30,11 +31,13 @@ def test_no_races(variant, native, emulator, monkeypatch):
     variant.check()
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize(
+    ("cuda", "capability"), [pytest.param(12, 80, marks=pytest.mark.no_gpu), (13, 90), (13, 100)]
+)
 @each_variant
-def test_compiles_without_spills(variant, capability):
+def test_compiles_without_spills(variant, cuda, capability):
     stub = source.stub(variant.tiling(f"sm_{capability}"))
     options = [*compiler.options(capability), "--ptxas-options=--verbose"]
-    cubin, log = runtime.nvrtc().compile(stub, source.headers(), options)
+    cubin, log = Nvrtc([cuda]).compile(stub, source.headers(), options)
     assert cubin.startswith(b"\x7fELF")
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import csv
 import functools
 import math
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,9 @@ from jax_sbgemm._cli import cases, contenders, reference
 from jax_sbgemm._cli.cases import Case
 from jax_sbgemm._cli.contenders import OURS, PEERS
 from jax_sbgemm._cli.timing import Timed, time_in_turns
+
+_COLUMNS = ("case", "batch", "floor_us", "route", *OURS, *PEERS, "wrong")
+_COMPILED_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,18 @@ def default_bytes() -> int:
 
 def run(chosen: Sequence[Case], megabytes: int | None, csv_path: Path | None) -> int:
     moved_bytes = megabytes * 1_000_000 if megabytes else default_bytes()
-    measurements = measure([case.sized(moved_bytes) for case in chosen], OURS + PEERS, moved_bytes)
-    rows = [each.row() for each in measurements]
-    if csv_path:
-        with csv_path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+    sized = [case.sized(moved_bytes) for case in chosen]
+    measurements = []
+    # Row by row, so that an interrupted run keeps what it has measured.
+    with open(csv_path or os.devnull, "w", newline="", buffering=1) as file:
+        writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        progress = tqdm(measure(sized, OURS + PEERS, moved_bytes), total=len(sized), disable=None)
+        for measurement in progress:
+            measurements.append(measurement)
+            writer.writerow(measurement.row())
 
+    rows = [each.row() for each in measurements]
     columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     print(f"Time over the memory floor on {jax.devices()[0].device_kind}, JAX {jax.__version__}:")
     print(tabulate([[row[name] for name in columns] for row in rows], columns, floatfmt=".2f"))
@@ -78,18 +86,19 @@ def run(chosen: Sequence[Case], megabytes: int | None, csv_path: Path | None) ->
     return int(bool(failed))
 
 
-def measure(chosen: Sequence[Case], names: Sequence[str], floor_bytes: int) -> list[Measurement]:
+def measure(
+    chosen: Sequence[Case], names: Sequence[str], floor_bytes: int
+) -> Iterator[Measurement]:
     """The floor is a case's bytes at the rate of an add that moves `floor_bytes`."""
-    # Compilers finish before anything is timed.
-    with ThreadPoolExecutor() as pool:
-        compiling = pool.map(functools.partial(contenders.compile_all, names=names), chosen)
-        compiled = list(tqdm(compiling, "compiling", len(chosen), disable=None, leave=False))
     x, y = (cases.random((floor_bytes // 12,), np.dtype(np.float32), seed) for seed in (0, 1))
     add = Timed(functools.partial(jax.jit(jnp.add), x, y))
-    pairs = tqdm(
-        zip(chosen, compiled, strict=True), "timing", len(chosen), disable=None, leave=False
-    )
-    return [_measure(case, each, "torch" in names, add, 3 * x.nbytes) for case, each in pairs]
+    for first in range(0, len(chosen), _COMPILED_TOGETHER):
+        group = chosen[first : first + _COMPILED_TOGETHER]
+        # Compilers finish before anything is timed.
+        with ThreadPoolExecutor() as pool:
+            compiled = list(pool.map(lambda case: contenders.compile_all(case, names), group))
+        for case, functions in zip(group, compiled, strict=True):
+            yield _measure(case, functions, "torch" in names, add, 3 * x.nbytes)
 
 
 def _measure(

@@ -27,7 +27,7 @@ def run() -> int:
 
     moved_bytes = bench.default_bytes()
     chosen = [cases.parse(text).sized(moved_bytes) for text in _RACES]
-    races = bench.measure(chosen, ("auto", "jnp.matmul"), moved_bytes)
+    races = list(bench.measure(chosen, ("auto", "jnp.matmul"), moved_bytes))
     headers = ("race", "batch", "route", "sb.gemm ms", "jnp.matmul ms", "speed-up", "against NumPy")
     print(tabulate(map(_race_row, races), headers, floatfmt=".2f", intfmt=","))
     return int(any(row[-1] != "ok" for row in rows) or any("auto" in race.wrong for race in races))

@@ -15,9 +15,10 @@ from tabulate import tabulate
 from jax_sbgemm import _compat
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli import reference
-from jax_sbgemm._cuda import cache, driver, libraries, runtime
-from jax_sbgemm._cuda.libraries import Missing
+from jax_sbgemm._cuda import cache, driver, runtime
+from jax_sbgemm._cuda.libraries import CudaError, Missing
 from jax_sbgemm._plan.choice import NATIVE_ROUTES, ROUTES
+from jax_sbgemm._routes import machine
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 
@@ -102,9 +103,9 @@ def _route(route: Any) -> str:
     try:
         result = gemm(a, b, c, route=route, **options)
     except NotImplementedError as refusal:
-        if isinstance(refusal.__context__, libraries.CudaError):
-            raise
-        raise Missing(str(refusal)) from None
+        # A refusal that is no loss means a GPU too old for the route.
+        lost = dict(machine.describe("cuda").unavailable).get(route)
+        raise (CudaError(lost) if lost else Missing(str(refusal))) from None
     if not reference.agrees(result, a, b, c, **options):
         raise ArithmeticError("its result differs from NumPy's; please report this")
     return "agrees with NumPy"

@@ -11,7 +11,12 @@ from jax_sbgemm._cuda.nvrtc import Nvrtc
 
 def options(capability: int) -> list[str]:
     # A cubin, since an older driver cannot take a newer compiler's PTX.
-    return [f"--gpu-architecture=sm_{capability}", "--std=c++20"]
+    return [
+        f"--gpu-architecture=sm_{capability}",
+        "--std=c++20",
+        "--device-as-default-execution-space",
+        "--diag-suppress=177",  # Each kernel leaves some of the plan's constants unused.
+    ]
 
 
 @functools.lru_cache(maxsize=1024)

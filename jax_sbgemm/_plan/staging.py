@@ -33,7 +33,7 @@ _BANKS = 32
 _PADDING_PER_WAVEFRONT = 64
 
 
-def plain_layout(buffer: Buffer, block: Block) -> Layout:
+def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...]) -> Layout:
     """The tile in the buffer's own order, with the widest copy that its alignment allows."""
     item, strides = buffer.dtype.itemsize, buffer.strides
     spanned = [axis for axis, size in enumerate(block.sizes) if size > 1 and strides[axis]]
@@ -68,7 +68,9 @@ def plain_layout(buffer: Buffer, block: Block) -> Layout:
         return layout(dense, _WIDEST_COPY, vector_bytes, flat=True, skewed=skewed)
 
     line_strides = [0 if axis == NONE else strides[axis] for axis in axes[:2]]
-    alignment = math.gcd(start_alignment, line_alignment, math.gcd(*line_strides) * item)
+    alignment = math.gcd(
+        start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
+    )
     if alignment >= _NARROWEST_ASYNC_COPY:
         return layout(dense, alignment, line_alignment, flat=False, skewed=False)
 
@@ -79,9 +81,34 @@ def plain_layout(buffer: Buffer, block: Block) -> Layout:
     return layout([outer, middle, 1], _WIDEST_COPY, alignment, flat=False, skewed=True)
 
 
-def pad_against_conflicts(tiling: Tiling) -> Tiling:
+def avoid_conflicts(tiling: Tiling) -> Tiling:
+    """Pads the tiles. Where rows cannot be padded, deals them out in other runs first."""
+    if any(_is_rigid(tiling.layouts[role]) for role in "AB"):
+        name, rows, columns, depths = tiling.engine
+        # A's registers alternate between two rows, so a longer vector would need moving apart.
+        longest = depths.held // 2 if name != "fma" and tiling.layouts["A"].vector > 2 else WARP
+        depth_runs = [deal for deal in _other_runs(depths) if deal.run <= longest]
+        runs = itertools.product(_other_runs(rows), _other_runs(columns), depth_runs)
+        redealt = (replace(tiling, engine=Engine(name, *deals)) for deals in runs)
+        tiling = min(redealt, key=_wavefronts_of_task)
     padded = {role: _best_padding(tiling, role) for role in "ABCD" if role in tiling.layouts}
     return replace(tiling, layouts=tiling.layouts | padded)
+
+
+def _is_rigid(layout: Layout) -> bool:
+    return layout.skewed or layout.dimensions[2].size * layout.item_bytes % _WIDEST_COPY != 0
+
+
+def _other_runs(deal: Deal) -> list[Deal]:
+    runs = (deal.run, 1, deal.held // 2, deal.held) if deal.threads > 1 else (deal.run,)
+    return [deal._replace(run=run) for run in dict.fromkeys(runs) if run and deal.held % run == 0]
+
+
+def _wavefronts_of_task(tiling: Tiling) -> int:
+    return sum(
+        wavefronts(tiling, role, tiling.layouts[role]) * (tiling.steps if role in "AB" else 1)
+        for role in "ABD"
+    )
 
 
 def _best_padding(tiling: Tiling, role: str) -> Layout:
@@ -132,8 +159,8 @@ def _deals(tiling: Tiling, role: str) -> tuple[tuple[int, Deal], tuple[int, Deal
 def accesses(tiling: Tiling, role: str, layout: Layout) -> tuple[int, int]:
     """How many shared accesses a thread makes to the tile in one step, and their bytes."""
     (first_axis, first), (second_axis, second) = _deals(tiling, role)
-    vector = min(layout.vector_along(first_axis), first.run)
-    vector *= min(layout.vector_along(second_axis), second.run)
+    vector = math.gcd(layout.vector_along(first_axis), first.run)
+    vector *= math.gcd(layout.vector_along(second_axis), second.run)
     return first.held * second.held // vector, vector * layout.item_bytes
 
 

@@ -13,7 +13,7 @@ from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import Geometry, find_geometry
 from jax_sbgemm._plan.splitting import is_worth_splitting, partial_sums
-from jax_sbgemm._plan.staging import pad_against_conflicts, plain_layout
+from jax_sbgemm._plan.staging import avoid_conflicts, plain_layout
 from jax_sbgemm._plan.tile_cost import estimate_seconds, registers, resident_blocks
 from jax_sbgemm._plan.tiling import (
     COLUMN,
@@ -69,7 +69,10 @@ def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[T
 def _tilings(formula: Formula, gpu: Gpu, split: bool) -> Iterator[Tiling]:
     for call in _calls(find_geometry(formula), split):
         for block in dict.fromkeys(_blocks(call)):
-            layouts = {role: plain_layout(buffer, block) for role, buffer in call.buffers.items()}
+            layouts = {
+                role: plain_layout(buffer, block, call.extents)
+                for role, buffer in call.buffers.items()
+            }
             for engine in _engines(call, block, layouts):
                 tiling = _staffed(Tiling(call, block, engine, layouts, threads=0))
                 if tiling and _fits(tiling, gpu) and registers(tiling) <= _MOST_REGISTERS:
@@ -81,7 +84,7 @@ def _fits(tiling: Tiling, gpu: Gpu) -> bool:
 
 
 def _padded_if_it_fits(tiling: Tiling, gpu: Gpu) -> Tiling:
-    padded = pad_against_conflicts(tiling)
+    padded = avoid_conflicts(tiling)
     return padded if _fits(padded, gpu) else tiling
 
 
@@ -163,7 +166,7 @@ def _blocks(call: Call) -> Iterator[Block]:
             sizes = block("small", rows, columns, k, 1).sizes
             group = _fill(call, sizes, GROUP, "ABCD", _BLOCK_BYTES)
             # Where the group is innermost, it alone makes the runs in memory long.
-            for members in (group, 2 * group, 4 * group) if paged else (group,):
+            for members in (group, 2 * group, 4 * group) if paged else (group, 2 * group):
                 if _tile_bytes(call, (*sizes[:3], members), "ABCD") <= _LARGEST_BLOCK_BYTES:
                     yield block("small", *sizes[:3], members)
         if fits_whole:
@@ -195,12 +198,11 @@ def _engines(call: Call, block: Block, layouts: dict[str, Layout]) -> Iterator[E
     name = _tensor_engine(call)
     if name and min(m, n) > 4 and k > 4:
         held = 8 if name == "limb" else 16 // a.item_bytes // 2
+        # Short runs keep the four lanes of a row on different banks where the depth is strided.
+        run = min(held // 2, 4 if a.item_bytes == 1 else 2)
         for down, across in itertools.product(_tight(m, 16, (1, 2, 4)), _tight(n, 8, (2, 4, 8))):
             rows = Deal(8 * ceil_divide(m, 16 * down), 2 * down, _run(2 * down, row_vector))
             columns = Deal(8 * ceil_divide(n, 8 * across), across, _run(across, column_vector))
-            # The run that fills a word suits A and B alike; a longer one, only two along k.
-            both = a.vector_along(DEPTH) > 1 and b.vector_along(DEPTH) > 1
-            run = _run(held, depth_vector if both else max(1, 4 // a.item_bytes, min(2, held // 2)))
             yield Engine(name, rows, columns, Deal(4, held, run))
         if min(m, n, k) >= 32:
             return

@@ -14,7 +14,7 @@ _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply, "fus
 def compute(formula: Formula, device: Device) -> jax.Array:
     route = choose(formula.with_types(), device).route
     if formula.route == "auto":
-        machine.warn_of_losses()
+        machine.warn_of_losses(device)
     if not has_product(formula):
         return elementwise.apply_without_product(formula)
     try:

@@ -31,9 +31,9 @@ def lose(route: str, error: CudaError) -> None:
     _lost[route] = str(error)
 
 
-def warn_of_losses() -> None:
+def warn_of_losses(device: Device) -> None:
     """Once for each cause."""
-    for cause in sorted(set(_lost.values()) - _warned):
+    for cause in sorted({cause for _, cause in _lost.items() & device.unavailable} - _warned):
         _warned.add(cause)
         routes = " and ".join(repr(route) for route in _lost if _lost[route] == cause)
         warnings.warn(

@@ -20,6 +20,11 @@ void copy_async(void* to, const void* from, int valid) {
   block::start_copy(to, from, valid, Bytes);
 }
 
+template <int Bytes>
+void copy_async_if(void* to, const void* from, bool valid) {
+  copy_async<Bytes>(to, from, valid ? Bytes : 0);
+}
+
 template <int Pending>
 void await_copies() {
   block::finish_copies(Pending);

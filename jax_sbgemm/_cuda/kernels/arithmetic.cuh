@@ -18,6 +18,9 @@ INLINE constexpr T ceil_divide(T x, T y) {
   return (x + y - 1) / y;
 }
 
+// The largest that divides x.
+INLINE constexpr int power_of_two_in(int x) { return x & -x; }
+
 template <class To, class From>
 INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

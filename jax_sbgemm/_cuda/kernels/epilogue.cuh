@@ -21,23 +21,27 @@ class Epilogue {
 
   template <Deal columns>
   INLINE void write(const Sums<columns>& sums, int member) const {
-    constexpr int width = least(plan::D::layout.vector_along(COLUMN), columns.run);
+    constexpr int width = plan::D::layout.vector_along(COLUMN, columns.run);
     if (sums.seat.depth != 0) return;
     plan::Accumulator alpha = alpha_.scalar(member), beta = beta_.scalar(member);
+    int first_row = sums.seat.row * plan::rows.run, first_column = sums.seat.column * columns.run;
+    const C* first_c = c_.at<ROW, COLUMN>(member, first_row, first_column);
+    D* first_d = d_.at<ROW, COLUMN>(member, first_row, first_column);
 #pragma unroll
     for (int i = 0; i < plan::rows.count; ++i) {
-      int row = dealt_index<plan::rows>(sums.seat.row, i);
+      int row = dealt_offset<plan::rows>(i);
 #pragma unroll
       for (int j = 0; j < columns.count; j += width) {
-        int column = dealt_index<columns>(sums.seat.column, j);
-        if (!inside<ROW, plan::rows>(row) || !inside<COLUMN, columns>(column)) continue;
-        Pack<C, width> c = read_c<width>(member, row, column);
+        int column = dealt_offset<columns>(j);
+        if (!inside<ROW, plan::rows>(first_row, row)) continue;
+        if (!inside<COLUMN, columns>(first_column, column)) continue;
+        Pack<C, width> c = read_c<width>(first_c + offset<plan::C>(row, column));
         Pack<D, width> d;
 #pragma unroll
         for (int nth = 0; nth < width; ++nth) {
           d.element[nth] = combine(alpha, sums.value[i][j + nth], beta, c.element[nth]);
         }
-        *reinterpret_cast<Pack<D, width>*>(d_.at<ROW, COLUMN>(member, row, column)) = d;
+        *reinterpret_cast<Pack<D, width>*>(first_d + offset<plan::D>(row, column)) = d;
       }
     }
   }
@@ -49,20 +53,26 @@ class Epilogue {
   using D = plan::D::Element;
 
   template <int Axis, Deal deal>
-  static INLINE bool inside(int index) {
-    return deal.threads * deal.count == tile_size<Axis> || index < tile_size<Axis>;
+  static INLINE bool inside(int first, int offset) {
+    return (deal.threads - 1) * deal.run + offset < tile_size<Axis> ||
+           first + offset < tile_size<Axis>;
+  }
+
+  template <class Operand>
+  static INLINE int offset(int row, int column) {
+    constexpr int row_pitch = Operand::layout.pitch(ROW);
+    constexpr int column_pitch = Operand::layout.pitch(COLUMN);
+    return row * row_pitch + column * column_pitch;
   }
 
   template <int Width>
-  INLINE auto read_c(int member, int row, int column) const {
+  static INLINE auto read_c(const C* from) {
     Pack<C, Width> c = {};
-    if constexpr (plan::C::layout.vector_along(COLUMN) % Width == 0 && Tile<plan::C>::present) {
-      c = *reinterpret_cast<Pack<C, Width>*>(c_.at<ROW, COLUMN>(member, row, column));
+    if constexpr (Tile<plan::C>::present && plan::C::layout.vector_along(COLUMN, Width) == Width) {
+      c = *reinterpret_cast<const Pack<C, Width>*>(from);
     } else if constexpr (Tile<plan::C>::present) {
 #pragma unroll
-      for (int nth = 0; nth < Width; ++nth) {
-        c.element[nth] = *c_.at<ROW, COLUMN>(member, row, column + nth);
-      }
+      for (int nth = 0; nth < Width; ++nth) c.element[nth] = from[offset<plan::C>(0, nth)];
     }
     return c;
   }

@@ -42,7 +42,10 @@ struct Layout {
     return outer.axis == axis ? outer.pitch : 0;
   }
 
-  INLINE constexpr int vector_along(int axis) const { return inner.axis == axis ? vector : 1; }
+  // The widest shared access for a thread that holds `run` neighbours along an axis.
+  INLINE constexpr int vector_along(int axis, int run) const {
+    return inner.axis == axis ? least(vector, power_of_two_in(run)) : 1;
+  }
 };
 
 // How an axis is dealt out: `threads` threads take turns at `run` neighbours, until each holds
@@ -53,7 +56,8 @@ struct Deal {
   INLINE constexpr int span() const { return threads * count; }
 };
 
+// A thread's nth index, less its first, which is `run` times its seat.
 template <Deal deal>
-INLINE int dealt_index(int thread, int nth) {
-  return (nth / deal.run * deal.threads + thread) * deal.run + nth % deal.run;
+INLINE int dealt_offset(int nth) {
+  return nth / deal.run * deal.threads * deal.run + nth % deal.run;
 }

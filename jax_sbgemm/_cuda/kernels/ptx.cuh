@@ -18,13 +18,25 @@ INLINE char* shared_memory() {
 // Starts copying `valid` bytes from global to shared memory, and zeroes the rest of `Bytes`.
 template <int Bytes>
 INLINE void copy_async(void* to, const void* from, int valid) {
+  static_assert(Bytes == 16);
+  u32 address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid));
+}
+
+// The same for all of `Bytes` or none, which takes fewer instructions.
+template <int Bytes>
+INLINE void copy_async_if(void* to, const void* from, bool valid) {
   u32 address = __cvta_generic_to_shared(to);
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                 "r"(valid));
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+        "  cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(address),
+        "l"(from), "r"(u32{valid}));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
-                 "r"(valid), "n"(Bytes));
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+        "  cp.async.ca.shared.global [%0], [%1], %3, skip; }" ::"r"(address),
+        "l"(from), "r"(u32{valid}), "n"(Bytes));
   }
 }
 

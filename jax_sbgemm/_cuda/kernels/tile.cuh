@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.cuh"
+#include "chunk.cuh"
 
 template <class Operand>
 class Tile {
@@ -23,33 +24,8 @@ class Tile {
     }
   }
 
-  // Starts the copy to shared memory. What lies outside the problem becomes zero.
-  INLINE void fetch() const {
-    for_each_chunk([]<int Width>(Pack<T, Width>* shared, const T* global, int, int end) {
-      if constexpr (Width * size >= 4) {
-        copy_async<Width * size>(shared, global, end * size);
-      } else {
-        static_assert(Width == 1);
-        shared->element[0] = end > 0 ? *global : T{};
-      }
-    });
-  }
-
-  INLINE void store() const {
-    for_each_chunk([]<int Width>(const Pack<T, Width>* shared, T* global, int begin, int end) {
-      if (begin == 0 && end == Width) {
-        using Bits = Pack<u32, greatest(Width * size / 4, 1)>;
-        if constexpr (Width * size >= 4) {
-          *reinterpret_cast<Bits*>(global) = *reinterpret_cast<const Bits*>(shared);
-        } else {
-          *reinterpret_cast<Pack<T, Width>*>(global) = *shared;
-        }
-      } else {
-#pragma unroll 1
-        for (int index = begin; index < end; ++index) global[index] = shared->element[index];
-      }
-    });
-  }
+  INLINE void fetch() const { move<Fetch>(); }
+  INLINE void store() const { move<Store>(); }
 
   template <int First, int Second>
   INLINE T* at(int member, int first, int second) const {
@@ -72,7 +48,7 @@ class Tile {
   static constexpr int size = sizeof(T);
   static constexpr int planned_width = layout.copy_bytes / size;
   static constexpr u32 inner_size = layout.inner.size, middle_size = layout.middle.size;
-  static constexpr u32 lines = layout.outer.size * middle_size;
+  static constexpr int elements = layout.outer.size * middle_size * inner_size;
 
   template <int Axis>
   static INLINE i64 origin(const i64* stride, const Position& position) {
@@ -106,56 +82,91 @@ class Tile {
       stray |= ((stride_[0] - layout.outer.pitch) | (stride_[1] - layout.middle.pitch)) &
                (planned_width - 1);
       stray |= stride_[2] != 1;
+      if constexpr (!layout.skewed) stray |= count_[2] % planned_width;
     }
     return stray == 0;
   }
 
-  // Calls move(shared, global, begin, end) on this thread's chunks, of which only the elements
-  // from `begin` to `end` belong to the problem.
   template <class Move>
-  INLINE void for_each_chunk(Move move) const {
+  INLINE void move() const {
     if constexpr (present) {
-      if (aligned_) {
-        walk<planned_width, layout.flat, layout.skewed, 16>(move);
+      if (!aligned_) {
+        move_lines<Move, 1, false, 1>();
+      } else if constexpr (!layout.flat) {
+        move_lines<Move, planned_width, layout.skewed, 16>();
+      } else if (int count = count_[0] * count_[1] * count_[2]; count == elements) {
+        move_run<Move, 16>(elements);
       } else {
-        walk<1, false, false, 1>(move);
+        move_run<Move, 1>(count);
       }
     }
   }
 
-  template <int Width, bool Flat, bool Skewed, int Unroll, class Move>
-  INLINE void walk(Move move) const {
-    constexpr u32 line_size = Flat ? lines * inner_size : inner_size;
-    constexpr u32 chunks_per_line = ceil_divide<u32>(line_size + Skewed * (Width - 1), Width);
-    constexpr u32 chunks = Flat ? chunks_per_line : lines * chunks_per_line;
+  template <class Move, int Unroll>
+  INLINE void move_run(int count) const {
+    constexpr int width = planned_width, most_skew = layout.skewed ? width - 1 : 0;
+    constexpr int chunks = ceil_divide<int>(elements + most_skew, width);
+    int lead = layout.skewed ? skew(global_) : 0;
 #pragma unroll Unroll
-    for (u32 pass = 0; pass < chunks; pass += plan::threads) {
-      u32 chunk = pass + thread_index();
-      if (chunks % plan::threads != 0 && chunk >= chunks) break;
-      T *shared, *global = global_;
-      int first, count;
-      if constexpr (Flat) {
-        first = chunk * Width - (Skewed ? skew(global) : 0);
-        count = count_[0] * count_[1] * count_[2];
-        shared = shared_ + (Skewed ? first : padded(first));
+    for (int pass = 0; pass < chunks; pass += plan::threads) {
+      int chunk = pass + thread_index(), first = chunk * width - lead;
+      if (pass + plan::threads > chunks && chunk >= chunks) break;
+      T* shared = shared_ + (layout.skewed ? first : padded(first));
+      bool may_be_part = layout.skewed ? pass == 0 : count % width != 0;
+      if (may_be_part || (layout.skewed && (pass + plan::threads) * width > count)) {
+        Move::template part<width>(shared, global_ + first, greatest(-first, 0),
+                                   least(greatest(count - first, 0), width));
       } else {
-        // Spelt out where a pass is whole lines, so that a thread's column is seen to be fixed.
-        constexpr bool even = plan::threads % chunks_per_line == 0;
-        u32 line = even ? pass / chunks_per_line + thread_index() / chunks_per_line
-                        : chunk / chunks_per_line;
-        int outer = layout.outer.size > 1 ? line / middle_size : 0;
-        int middle = line - outer * middle_size;
-        global += outer * stride_[0] + middle * stride_[1];
-        first = (even ? thread_index() : chunk) % chunks_per_line * Width;
-        if constexpr (Skewed) first -= skew(global);
-        bool inside = outer < count_[0] && middle < count_[1];
-        count = inside ? count_[2] : -Width;
-        shared = shared_ + outer * layout.outer.pitch + middle * layout.middle.pitch + first;
+        Move::template whole<width>(shared, global_ + first, count == elements || first < count);
       }
-      global += Flat || Width > 1 ? first : first * stride_[2];
-      move(reinterpret_cast<Pack<T, Width>*>(shared), global, Skewed ? greatest(-first, 0) : 0,
-           least(greatest(count - first, 0), Width));
     }
+  }
+
+  // The tile is cut into stripes across its outermost dimension. A thread finds a chunk of the
+  // first stripe, then takes the same chunk of each other stripe with next to no arithmetic.
+  template <class Move, int Width, bool Skewed, int Unroll>
+  INLINE void move_lines() const {
+    constexpr int major = layout.outer.size > 1 ? 0 : 1;
+    constexpr Dimension across = major == 0 ? layout.outer : layout.middle;
+    constexpr u32 per_line = ceil_divide<u32>(inner_size + Skewed * (Width - 1), Width);
+    constexpr u32 per_layer = major == 0 ? middle_size * per_line : per_line;
+    // Lines that lie this many layers apart have the same skew.
+    constexpr int period = Skewed ? Width / power_of_two_in(across.pitch | Width) : 1;
+    constexpr int stripe = best_stripe(across.size, per_layer, period);
+
+#pragma unroll 1
+    for (u32 chunk = thread_index(); chunk < stripe * per_layer; chunk += plan::threads) {
+      int layer = chunk / per_layer, line = chunk % per_layer / per_line;
+      int first = chunk % per_line * Width;
+      T* global = global_ + layer * stride_[major] + line * stride_[1];
+      if constexpr (Skewed) first -= skew(global);
+      global += Width > 1 ? first : first * stride_[2];
+      T* shared = shared_ + layer * across.pitch + line * layout.middle.pitch + first;
+      int end = line < count_[1] ? least(greatest(count_[2] - first, 0), Width) : 0;
+      int layers_inside = end > 0 ? count_[major] - layer : 0;
+#pragma unroll Unroll
+      for (int below = 0; below < across.size; below += stripe) {
+        if (below + stripe > across.size && below + layer >= across.size) break;
+        if constexpr (Skewed) {
+          Move::template part<Width>(shared, global, greatest(-first, 0),
+                                     below < layers_inside ? end : 0);
+        } else {
+          Move::template whole<Width>(shared, global, below < layers_inside);
+        }
+        shared += stripe * across.pitch;
+        global += stripe * stride_[major];
+      }
+    }
+  }
+
+  // Finding a chunk costs about as much as moving six.
+  static INLINE constexpr int best_stripe(int layers, int per_layer, int period) {
+    int best = layers, least_cost = ceil_divide(layers * per_layer, plan::threads) * 7;
+    for (int stripe = period; stripe < least(layers, plan::threads + 1); stripe += period) {
+      int cost = ceil_divide(stripe * per_layer, plan::threads) * (6 + ceil_divide(layers, stripe));
+      if (cost < least_cost) best = stripe, least_cost = cost;
+    }
+    return best;
   }
 
   // The place in shared memory of a flat tile's element.
@@ -168,7 +179,7 @@ class Tile {
   }
 
   T* global_;
-  T* shared_;
+  T* shared_ = nullptr;
   i64 stride_[3] = {};
   int count_[3];
   bool aligned_;

@@ -1,0 +1,47 @@
+// Moves one aligned chunk of `Width` elements between global and shared memory. A chunk is
+// `whole`, wholly outside the problem, or, at a ragged or skewed edge, a `part`.
+#pragma once
+
+#include "arithmetic.cuh"
+
+// Starts a copy to shared memory. What lies outside the problem becomes zero.
+struct Fetch {
+  template <int Width, class T>
+  static INLINE void whole(T* shared, const T* global, bool inside) {
+    if constexpr (Width * sizeof(T) >= 4) {
+      copy_async_if<Width * sizeof(T)>(shared, global, inside);
+    } else {
+      static_assert(Width == 1);
+      *shared = inside ? *global : T{};
+    }
+  }
+
+  // Elements before `begin` are a neighbour's, and harmless.
+  template <int Width, class T>
+  static INLINE void part(T* shared, const T* global, int /*begin*/, int end) {
+    copy_async<Width * sizeof(T)>(shared, global, end * sizeof(T));
+  }
+};
+
+struct Store {
+  template <int Width, class T>
+  static INLINE void whole(const T* shared, T* global, bool inside) {
+    if (!inside) return;
+    if constexpr (Width * sizeof(T) >= 4) {
+      using Words = Pack<u32, Width * sizeof(T) / 4>;
+      *reinterpret_cast<Words*>(global) = *reinterpret_cast<const Words*>(shared);
+    } else {
+      *global = *shared;
+    }
+  }
+
+  template <int Width, class T>
+  static INLINE void part(const T* shared, T* global, int begin, int end) {
+    if (begin == 0 && end == Width) return whole<Width>(shared, global, true);
+    if (begin >= end) return;
+#pragma unroll
+    for (int nth = 0; nth < Width; ++nth) {
+      if (begin <= nth && nth < end) global[nth] = shared[nth];
+    }
+  }
+};
