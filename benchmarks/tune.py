@@ -16,9 +16,8 @@ from jax_sbgemm._cli import bench, cases, contenders
 from jax_sbgemm._cli.timing import Timed, time_in_turns
 from jax_sbgemm._cuda import runtime
 from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.staging import avoid_conflicts
 from jax_sbgemm._plan.tile_cost import estimate_seconds
-from jax_sbgemm._plan.tile_search import best_tiling, candidates
+from jax_sbgemm._plan.tile_search import best_tiling, finalists
 from jax_sbgemm._primitive import gemm_p
 from jax_sbgemm._routes import kernel
 
@@ -34,22 +33,18 @@ def formula_of(case):
 
 
 def shortlist(formula, gpu, count):
-    """The planner's choice, then the best of the rest with at most two for each block."""
-    ranked = sorted(candidates(formula, gpu), key=lambda each: estimate_seconds(each, gpu, False))
-    chosen = [best_tiling(formula, gpu)[0]]
-    for limit in (2, count):
-        for tiling in ranked:
-            siblings = [each for each in chosen if each.block == tiling.block]
-            fresh = all(describe(each) != describe(tiling) for each in siblings)
-            if fresh and len(siblings) < limit and len(chosen) < count:
-                chosen.append(avoid_conflicts(tiling))
-    return chosen
+    """The planner's choice, then its runners-up."""
+    tilings = [best_tiling(formula, gpu)[0], *finalists(formula, gpu, count=count)]
+    return list({describe(each): each for each in tilings}.values())
 
 
 def describe(tiling):
     deals = "/".join("x".join(map(str, deal)) for deal in tiling.engine[1:])
     sizes = "x".join(map(str, tiling.block.sizes))
     staffing = f"t{tiling.threads} s{tiling.slices} g{tiling.stages} p{tiling.parts}"
+    staffing += f" r{tiling.resident} " + "".join(
+        "FLSS"[2 * x.skewed + (not x.flat)] for x in tiling.layouts.values()
+    )
     return f"{tiling.block.kernel} {sizes} {tiling.engine.name} {deals} {staffing}"
 
 

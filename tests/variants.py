@@ -102,6 +102,11 @@ VARIANTS = [
     Variant("int8", "xmk,xkn->xmn", "x3 m64 n64 k64", result="int32"),
     Variant("uint16", "xkm,xnk->xmn", "x3 m34 n42 k38"),
     Variant("int32", "xmk,xkn,->xmn", "x2 m32 n40 k64", c="xmn"),
+    Variant("complex64", "xmk,xkn->xmn", "x3 m32 n40 k48"),
+    # One factor shared by the group, whose members are dealt out as rows or columns.
+    Variant("float32", "mk,xkn,x->xmn", "x150 m24 n2 k20", c="xmn"),
+    Variant("int16", "xkm,kn->xmn", "x70 m5 n31 k29"),
+    Variant("float64", "mk,xkn->xmn", "x50 m60 n3 k400"),
     # The deep kernel.
     Variant("float32", "xmk,xkn->xmn", "x150 m4 n4 k4100"),
     Variant("float64", "km,kn,->mn", "m8 n8 k20001", c="mn"),

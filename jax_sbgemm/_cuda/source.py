@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import resources
 
 from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.tiling import GROUP, Tiling, ceil_divide
+from jax_sbgemm._plan.tiling import Tiling, ceil_divide, floor_power_of_two
 
 _ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", "D")
 # More multiply-adds than this in one unrolled loop cost compile time and gain nothing.
@@ -31,6 +31,8 @@ def stub(tiling: Tiling) -> str:
         "axis_count": len(call.axes),
         "buffer_count": len(call.buffers),
         "threads": tiling.threads,
+        "resident": tiling.resident,
+        "folded": tiling.block.folded,
         "slices": tiling.slices,
         "stages": tiling.stages,
         "stage_bytes": tiling.stage_bytes,
@@ -62,11 +64,11 @@ def stub(tiling: Tiling) -> str:
 
 def _unroll(tiling: Tiling) -> int:
     name, rows, columns, depths = tiling.engine
-    pieces = tiling.steps * tiling.block.sizes[GROUP] // tiling.kept_members
     step = rows.held * columns.held * depths.held
     step *= max(1, tiling.call.geometry.formula.accumulator.itemsize // 4)
     step *= tiling.layouts["A"].item_bytes if name == "limb" else 1
-    return max(1, min(ceil_divide(pieces, tiling.slices), _MOST_UNROLLED // step, 16))
+    most = min(floor_power_of_two(_MOST_UNROLLED / step), 16)
+    return min(ceil_divide(tiling.pieces, tiling.slices), most)
 
 
 def _operand(tiling: Tiling, role: str) -> str:
@@ -83,6 +85,7 @@ def _operand(tiling: Tiling, role: str) -> str:
             "vector": layout.vector,
             "flat": layout.flat,
             "skewed": layout.skewed,
+            "cached": tiling.is_common(role),
             "conjugate": buffer.conjugate and dtypes.is_complex(buffer.dtype),
         }
     values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())

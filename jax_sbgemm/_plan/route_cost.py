@@ -8,10 +8,10 @@ from jax_sbgemm._plan import dtypes, precision
 from jax_sbgemm._plan.device import KNOWN_GPUS, Device, Gpu
 from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import find_geometry, orient
-from jax_sbgemm._plan.tile_cost import LAUNCH_SECONDS
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import round_up
 
+LAUNCH_SECONDS = 2e-6
 # The longest sum that the fused form writes out term by term on a CPU.
 LONGEST_UNROLLED_SUM = 8
 

@@ -1,40 +1,33 @@
-"""Lays a tile out in shared memory, for wide copies in and few bank conflicts out."""
+"""Lays a tile out in shared memory so that it can be copied in wide, aligned chunks."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import lru_cache
 
 from jax_sbgemm._plan.tiling import (
-    COLUMN,
-    DEPTH,
     GROUP,
     NONE,
-    ROW,
-    WARP,
     Block,
     Buffer,
-    Deal,
     Dimension,
-    Engine,
     Layout,
-    Tiling,
     ceil_divide,
     round_up,
 )
 
 _WIDEST_COPY = 16
 _NARROWEST_ASYNC_COPY = 4
-_BANKS = 32
-# How many bytes of padding are worth one wavefront less.
-_PADDING_PER_WAVEFRONT = 64
+_REQUEST_BYTES = 128
 
 
-def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...]) -> Layout:
-    """The tile in the buffer's own order, with the widest copy that its alignment allows."""
+def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: bool) -> Layout:
+    """The tile in the buffer's own order, with the widest copy that its alignment allows.
+
+    Lines off 16 bytes are either copied in narrower chunks, which realigns them, or keep their
+    `skew`. Below 4 bytes there is no choice.
+    """
     item, strides = buffer.dtype.itemsize, buffer.strides
     spanned = [axis for axis, size in enumerate(block.sizes) if size > 1 and strides[axis]]
     spanned.sort(key=strides.__getitem__, reverse=True)
@@ -71,7 +64,7 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...]) -> Layo
     alignment = math.gcd(
         start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
     )
-    if alignment >= _NARROWEST_ASYNC_COPY:
+    if alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
         return layout(dense, alignment, line_alignment, flat=False, skewed=False)
 
     # Each pitch leaves room for the skew, and equals its stride modulo the copy's width.
@@ -81,51 +74,7 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...]) -> Layo
     return layout([outer, middle, 1], _WIDEST_COPY, alignment, flat=False, skewed=True)
 
 
-def avoid_conflicts(tiling: Tiling) -> Tiling:
-    """Pads the tiles. Where rows cannot be padded, deals them out in other runs first."""
-    if any(_is_rigid(tiling.layouts[role]) for role in "AB"):
-        name, rows, columns, depths = tiling.engine
-        # A's registers alternate between two rows, so a longer vector would need moving apart.
-        longest = depths.held // 2 if name != "fma" and tiling.layouts["A"].vector > 2 else WARP
-        depth_runs = [deal for deal in _other_runs(depths) if deal.run <= longest]
-        runs = itertools.product(_other_runs(rows), _other_runs(columns), depth_runs)
-        redealt = (replace(tiling, engine=Engine(name, *deals)) for deals in runs)
-        tiling = min(redealt, key=_wavefronts_of_task)
-    padded = {role: _best_padding(tiling, role) for role in "ABCD" if role in tiling.layouts}
-    return replace(tiling, layouts=tiling.layouts | padded)
-
-
-def _is_rigid(layout: Layout) -> bool:
-    return layout.skewed or layout.dimensions[2].size * layout.item_bytes % _WIDEST_COPY != 0
-
-
-def _other_runs(deal: Deal) -> list[Deal]:
-    runs = (deal.run, 1, deal.held // 2, deal.held) if deal.threads > 1 else (deal.run,)
-    return [deal._replace(run=run) for run in dict.fromkeys(runs) if run and deal.held % run == 0]
-
-
-def _wavefronts_of_task(tiling: Tiling) -> int:
-    return sum(
-        wavefronts(tiling, role, tiling.layouts[role]) * (tiling.steps if role in "AB" else 1)
-        for role in "ABD"
-    )
-
-
-def _best_padding(tiling: Tiling, role: str) -> Layout:
-    uses = ceil_divide(tiling.block.sizes[GROUP] * tiling.engine.workers, WARP)
-    uses *= tiling.steps if role in "AB" else 1
-    best, least_cost = tiling.layouts[role], math.inf
-    fewest = uses * accesses(tiling, role, best)[0]
-    for layout in _paddings(best):
-        cost = layout.shared_bytes / _PADDING_PER_WAVEFRONT
-        if cost + fewest < least_cost:
-            cost += uses * wavefronts(tiling, role, layout)
-            if cost < least_cost:
-                best, least_cost = layout, cost
-    return best
-
-
-def _paddings(layout: Layout) -> Iterator[Layout]:
+def paddings(layout: Layout) -> Iterator[Layout]:
     """Padding must keep copies and vectors aligned, and may not split a flat run's chunks."""
     outer, middle, inner = layout.dimensions
     unit = max(layout.copy_bytes // layout.item_bytes, layout.vector)
@@ -145,67 +94,12 @@ def _paddings(layout: Layout) -> Iterator[Layout]:
         yield layout._replace(dimensions=(padded_outer, middle._replace(pitch=line_pitch), inner))
 
 
-def _deals(tiling: Tiling, role: str) -> tuple[tuple[int, Deal], tuple[int, Deal]]:
-    _, rows, columns, depths = engine = tiling.engine
-    if role == "A":
-        return (ROW, rows), (DEPTH, depths)
-    if role == "B":
-        return (COLUMN, columns), (DEPTH, depths)
-    if engine.name != "fma":
-        columns = Deal(columns.threads // 2, 2 * columns.held, 2 * columns.run)
-    return (ROW, rows._replace(run=1)), (COLUMN, columns)
-
-
-def accesses(tiling: Tiling, role: str, layout: Layout) -> tuple[int, int]:
-    """How many shared accesses a thread makes to the tile in one step, and their bytes."""
-    (first_axis, first), (second_axis, second) = _deals(tiling, role)
-    vector = math.gcd(layout.vector_along(first_axis), first.run)
-    vector *= math.gcd(layout.vector_along(second_axis), second.run)
-    return first.held * second.held // vector, vector * layout.item_bytes
-
-
-def wavefronts(tiling: Tiling, role: str, layout: Layout) -> int:
-    """The cycles of shared memory that a warp's accesses to the tile take in one step."""
-    count, width = accesses(tiling, role, layout)
-    (first, _), (second, _) = _deals(tiling, role)
-    pitches = [layout.pitch(axis) * layout.item_bytes for axis in (first, second, GROUP)]
-    group = tiling.block.sizes[GROUP]
-    seats = _first_indices(tiling.engine, group, tiling.members_interleave, second == COLUMN)
-    addresses = tuple(
-        seat[first] * pitches[0] + seat[second] * pitches[1] + seat[GROUP] * pitches[2]
-        for seat in seats
-    )
-    return count * _wavefronts_of_access(addresses, width)
-
-
-@lru_cache(maxsize=256)
-def _first_indices(
-    engine: Engine, group: int, interleave: bool, is_result: bool
-) -> list[tuple[int, int, int, int]]:
-    """The first row, column, depth and member of each lane of a block's first warp."""
-    name, rows, columns, depths = engine
-    indices = []
-    for lane in range(WARP):
-        member, worker = divmod(lane, engine.workers)
-        if interleave:
-            worker, member = divmod(lane, group)
-        line, depth = divmod(worker, depths.threads)
-        if name == "fma":
-            row, column = divmod(line, columns.threads)
-        else:
-            row, column = line, 2 * depth if is_result else line
-        indices.append((row * rows.run, column * columns.run, depth * depths.run, member % group))
-    return indices
-
-
-@lru_cache(maxsize=4096)
-def _wavefronts_of_access(addresses: tuple[int, ...], width: int) -> int:
-    """Wide accesses go a half or quarter warp at a time; twice that if neighbours share them."""
-    lanes = WARP * 4 // max(width, 4)
-    if any(all(addresses[lane] == addresses[lane ^ bit] for lane in range(WARP)) for bit in (1, 2)):
-        lanes = min(2 * lanes, WARP)
-    total = 0
-    for first in range(0, WARP, lanes):
-        banks = [word % _BANKS for word in {each // 4 for each in addresses[first : first + lanes]}]
-        total += max(map(banks.count, banks))
-    return total
+def pieces(layout: Layout) -> int:
+    """A copy's requests to the L2 cache. Padding cuts one short, as a line's end does."""
+    outer, middle, inner = layout.dimensions
+    run = inner.size
+    if layout.flat and middle.pitch in (0, run):
+        run *= middle.size
+        run *= outer.size if outer.pitch in (0, run) else 1
+    run_bytes = run * layout.item_bytes
+    return layout.elements // run * ceil_divide(run_bytes + 16 * layout.skewed, _REQUEST_BYTES)

@@ -1,172 +1,181 @@
-"""Estimates a tiling's time from the rates of an H100's multiprocessor, scaled to the GPU."""
+"""Estimates a tiling's time from what a block asks of each part of a multiprocessor."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.banks import accesses, wavefronts
 from jax_sbgemm._plan.device import Gpu
-from jax_sbgemm._plan.staging import accesses, wavefronts
-from jax_sbgemm._plan.tiling import GROUP, STREAMED, WARP, Layout, Tiling, ceil_divide
+from jax_sbgemm._plan.staging import pieces
+from jax_sbgemm._plan.tiling import DEPTH, NONE, STREAMED, WARP, Tiling, ceil_divide
 
-LAUNCH_SECONDS = 2e-6
 
-# In cycles of one multiprocessor, unless the name says otherwise.
-_MEMORY_LATENCY = 1400
-_BLOCK_START = 60
-_MMA = 1.5
-_ISSUE = 0.27
-_DEPENDENT_ISSUE = 2.0
-_L2_BYTES_PER_CYCLE = 22
-_SECTOR_BYTES = 32
-# The larger, the better the limits below overlap.
-_OVERLAP = 4
+class Costs(NamedTuple):
+    """In cycles of one multiprocessor, fitted to an H100: see docs/architecture.md."""
 
-_REGISTERS = 65536
-_RESIDENT_THREADS = 2048
-_RESIDENT_BLOCKS = 32
+    launch: float = 3000
+    second_launch: float = 6000
+    # Of issuing one warp instruction: with enough warps, and for a warp on its own.
+    issue: float = 0.27
+    lone_issue: float = 2.0
+    # Of the units that multiply, for one warp instruction.
+    fma: float = 0.25
+    slow_fma: float = 0.5
+    mma: float = 1.5
+    double_mma: float = 8
+    packing: float = 0.5
+    wavefront: float = 1
+    # Of the path to the L2 cache.
+    request: float = 2
+    byte: float = 0.02
+    first_wait: float = 2000
+    later_wait: float = 1400
+    barrier: float = 60
+    # Instructions beside the products and their loads.
+    start: float = 80
+    turn: float = 60
+    task: float = 25
+    result: float = 2
+    flat_copy: float = 4
+    line_copy: float = 7
+    skewed_copy: float = 12
+    skewed_store: float = 30
+    # The exponents with which limits add up; the larger, the better they overlap.
+    core_overlap: float = 3
+    overlap: float = 4
+
+
+COSTS = Costs()
 
 
 @dataclass
 class _Work:
-    """A block's demands: warp instructions, and cycles of the arithmetic and of shared memory."""
-
     instructions: float = 0
     arithmetic: float = 0
-    shared: float = 0
-    traffic_bytes: float = 0
+    wavefronts: float = 0
+    traffic: float = 0
 
     def add(self, times: float, other: _Work) -> None:
         self.instructions += times * other.instructions
         self.arithmetic += times * other.arithmetic
-        self.shared += times * other.shared
-        self.traffic_bytes += times * other.traffic_bytes
+        self.wavefronts += times * other.wavefronts
+        self.traffic += times * other.traffic
 
 
-def estimate_seconds(tiling: Tiling, gpu: Gpu, count_conflicts: bool = True) -> float:
-    work = _block_work(tiling, gpu, count_conflicts)
-    busy = _overlap(work.instructions * _ISSUE, work.arithmetic, work.shared) + _BLOCK_START
+def estimate_seconds(
+    tiling: Tiling, gpu: Gpu, count_conflicts: bool = True, costs: Costs = COSTS
+) -> float:
+    work = _block_work(tiling, gpu, count_conflicts, costs)
+    limits = work.instructions * costs.issue, work.arithmetic, work.wavefronts * costs.wavefront
+    busy = _overlap(limits, costs.core_overlap)
     blocks = ceil_divide(tiling.blocks, gpu.multiprocessors)
 
     # One block alone waits for memory, then runs as fast as its few warps can issue.
-    tasks = tiling.kept_members * tiling.engine.workers * tiling.slices
-    warps = ceil_divide(min(tasks, tiling.threads), WARP)
-    computing = max(busy, work.instructions / warps * _DEPENDENT_ISSUE)
-    waiting = _MEMORY_LATENCY * (tiling.turns - 1) / max(tiling.stages - 1, 1)
-    lifetime = 1.5 * _MEMORY_LATENCY + max(computing, waiting)
-    waves = max(1, blocks / resident_blocks(tiling, gpu))
+    warps = ceil_divide(min(tiling.tasks, tiling.threads), WARP)
+    lone = max(work.instructions * costs.lone_issue, 4 * work.arithmetic) / warps
+    computing = max(busy, lone) + tiling.turns * costs.barrier
+    waiting = costs.later_wait * (tiling.turns - 1) / max(tiling.stages - 1, 1)
+    lifetime = costs.first_wait + _overlap((computing, waiting), costs.core_overlap)
 
+    memory = _unique_bytes(tiling) / gpu.bandwidth * gpu.clock
+    waves = max(1, blocks / tiling.resident)
     cycles = _overlap(
-        _unique_bytes(tiling) / gpu.bandwidth * gpu.clock,
-        tiling.blocks * work.traffic_bytes / gpu.multiprocessors / _L2_BYTES_PER_CYCLE,
-        blocks * busy,
-        waves * lifetime,
+        (memory, blocks * work.traffic, blocks * busy, waves * lifetime), costs.overlap
     )
-    return cycles / gpu.clock + LAUNCH_SECONDS * (3 if tiling.parts > 1 else 1)
+    return (cycles + costs.launch + costs.second_launch * tiling.call.split) / gpu.clock
 
 
-def registers(tiling: Tiling) -> int:
-    """Roughly what a thread needs for its sums and one step's fragments."""
-    name, rows, columns, depths = tiling.engine
-    formula = tiling.call.geometry.formula
-    words = ceil_divide(formula.accumulator.itemsize, 4)
-    sums = rows.held * columns.held * words
-    if name != "fma":
-        sums = rows.held * columns.held * 2 * (formula.dtype.itemsize if name == "limb" else 1)
-    fragments = 0
-    for role in "AB":
-        count, width = accesses(tiling, role, tiling.layouts[role])
-        fragments += count * ceil_divide(width, 4)
-    if name == "fma":
-        fragments = max(fragments, (rows.held + columns.held) * min(depths.held, 2) * words)
-    return sums + fragments + (28 if tiling.block.kernel == "small" else 44)
-
-
-def _overlap(*limits: float) -> float:
-    return sum(limit**_OVERLAP for limit in limits) ** (1 / _OVERLAP)
-
-
-def resident_blocks(tiling: Tiling, gpu: Gpu) -> int:
-    limits = (
-        gpu.shared_bytes // (tiling.shared_bytes + 1024),
-        _REGISTERS // (tiling.threads * registers(tiling)),
-        _RESIDENT_THREADS // tiling.threads,
-        _RESIDENT_BLOCKS,
-    )
-    return max(1, min(limits))
+def _overlap(limits: tuple[float, ...], exponent: float) -> float:
+    return sum(limit**exponent for limit in limits) ** (1 / exponent)
 
 
 def _unique_bytes(tiling: Tiling) -> int:
-    call, total = tiling.call, 0
-    for role, buffer in call.buffers.items():
-        extents = (
-            extent for extent, stride in zip(call.extents, buffer.strides, strict=True) if stride
-        )
-        copies = 2 * tiling.parts if role == "D" and tiling.parts > 1 else 1
-        total += math.prod(extents) * buffer.dtype.itemsize * copies
-    return total
-
-
-def _block_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool) -> _Work:
-    def shared_work(role: str) -> _Work:
-        count, width = accesses(tiling, role, tiling.layouts[role])
-        if count_conflicts:
-            return _Work(count, shared=max(count, wavefronts(tiling, role, tiling.layouts[role])))
-        return _Work(count, shared=count * max(1, width / 6))
-
-    step = _arithmetic(tiling, gpu)
-    step.add(1, shared_work("A"))
-    step.add(1, shared_work("B"))
-
-    _, rows, columns, depths = engine = tiling.engine
-    sums = rows.held * columns.held * (1 if engine.name == "fma" else 2)
-    shuffles = sums * math.log2(depths.threads) if engine.name == "fma" else 0
-    finish = _Work(25 + 2 * sums + 2 * shuffles, shared=shuffles)
-    for role in {"C", "D"} & tiling.layouts.keys():
-        finish.add(1, shared_work(role))
-
-    warps = tiling.threads // WARP
-    tasks = tiling.kept_members * engine.workers * tiling.slices
-    pieces = tiling.steps * tiling.block.sizes[GROUP] // tiling.kept_members
-    work = _Work(instructions=warps * (80 + 60 * tiling.turns))
-    work.add(ceil_divide(tasks, WARP) * tiling.turns * ceil_divide(pieces, tiling.slices), step)
-    work.add(ceil_divide(tasks, WARP), finish)
-    for role, layout in tiling.layouts.items():
-        work.add(tiling.turns if role in STREAMED else 1, _copy(layout))
-    return work
-
-
-def _copy(layout: Layout) -> _Work:
-    line = layout.elements if layout.flat else layout.dimensions[2].size
-    line_bytes = line * layout.item_bytes + 16 * layout.skewed
-    lines = layout.elements // line
-    warp_copies = ceil_divide(lines * ceil_divide(line_bytes, layout.copy_bytes), WARP)
-    return _Work(
-        instructions=warp_copies * (8 if layout.flat else 22 if layout.skewed else 12),
-        shared=warp_copies * max(2, layout.copy_bytes / 4),
-        traffic_bytes=lines * max(line_bytes, _SECTOR_BYTES),
+    call = tiling.call
+    return sum(
+        math.prod(itertools.compress(call.extents, buffer.strides))
+        * buffer.dtype.itemsize
+        * (2 * tiling.parts if role == "D" and call.split else 1)
+        for role, buffer in call.buffers.items()
     )
 
 
-def _arithmetic(tiling: Tiling, gpu: Gpu) -> _Work:
+def _block_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -> _Work:
+    engine = tiling.engine
+
+    def shared_work(role: str) -> _Work:
+        count, width = accesses(engine, role, tiling.layouts[role])
+        if count_conflicts:
+            return _Work(count, wavefronts=wavefronts(tiling, role, tiling.layouts[role]))
+        return _Work(count, wavefronts=count * max(1.2, width / (6 if engine.name == "fma" else 4)))
+
+    step = _arithmetic(tiling, gpu, costs)
+    step.add(1, shared_work("A"))
+    step.add(1, shared_work("B"))
+
+    shuffles = engine.sums * math.log2(engine.depths.threads) if engine.name == "fma" else 0
+    words = tiling.layouts["D"].item_bytes if engine.name == "limb" else 1
+    task = _Work(
+        costs.task + costs.result * engine.sums * words + 2 * shuffles, wavefronts=shuffles
+    )
+    if tiling.block.folded != NONE:
+        task.instructions += 6 * (engine.rows, engine.columns)[tiling.block.folded].held
+    for role in {"C", "D"} & tiling.layouts.keys():
+        task.add(1, shared_work(role))
+
+    warps = ceil_divide(tiling.tasks, WARP)
+    turns = tiling.turns if tiling.block.kernel == "deep" else 0
+    work = _Work(tiling.threads // WARP * (costs.start + costs.turn * turns))
+    # The last stage may stop short of its depth.
+    filled = tiling.call.extents[DEPTH] / tiling.block.sizes[DEPTH] / tiling.tiles_along(DEPTH)
+    steps = tiling.turns * ceil_divide(tiling.pieces, tiling.slices) * (1 + filled) / 2
+    work.add(warps * steps, step)
+    work.add(warps, task)
+    for role in tiling.layouts:
+        work.add(tiling.turns if role in STREAMED else 1, _copy(tiling, role, costs))
+    return work
+
+
+def _copy(tiling: Tiling, role: str, costs: Costs) -> _Work:
+    layout = tiling.layouts[role]
+    line = layout.elements if layout.flat else layout.dimensions[2].size
+    line_bytes = line * layout.item_bytes + 16 * layout.skewed
+    lines = layout.elements // line
+    copies = ceil_divide(lines * ceil_divide(line_bytes, layout.copy_bytes), WARP)
+    each = costs.flat_copy if layout.flat else costs.line_copy
+    if layout.skewed and not layout.flat:
+        each = costs.skewed_store if role == "D" else costs.skewed_copy
+    traffic = pieces(layout) * costs.request + lines * line_bytes * costs.byte
+    return _Work(copies * each, wavefronts=copies * max(2, layout.copy_bytes / 4), traffic=traffic)
+
+
+def _arithmetic(tiling: Tiling, gpu: Gpu, costs: Costs) -> _Work:
     """One warp's step, loads apart."""
     name, rows, columns, depths = tiling.engine
     formula = tiling.call.geometry.formula
+    accumulator = formula.accumulator
     a_bytes, b_bytes = (tiling.layouts[role].item_bytes for role in "AB")
     elements = (rows.held + columns.held) * depths.held
+    real_products = 4 if dtypes.is_complex(accumulator) else 1
     if name == "fma":
-        accumulator = formula.accumulator
-        count = rows.held * columns.held * depths.held
-        wide = accumulator.itemsize >= (16 if dtypes.is_complex(accumulator) else 8)
-        count *= 4 if dtypes.is_complex(accumulator) or (wide and accumulator.kind != "f") else 1
-        slowdown = 2 if dtypes.is_integer(accumulator) else gpu.double_slowdown if wide else 1
+        count = rows.held * columns.held * depths.held * real_products
+        each = costs.fma
+        if dtypes.is_integer(accumulator):
+            count, each = count * (4 if accumulator.itemsize == 8 else 1), costs.slow_fma
+        elif dtypes.is_double(accumulator):
+            each = costs.slow_fma * gpu.double_slowdown / 2
         unpacking = elements if min(a_bytes, b_bytes) < 4 else 0
-        return _Work(count + unpacking, arithmetic=count * slowdown / 4)
+        return _Work(count + unpacking, arithmetic=count * each)
 
-    count = rows.held // 2 * columns.held
+    count = rows.held // 2 * columns.held * real_products
+    if name == "double":
+        widening = 0 if dtypes.is_double(accumulator) else elements * math.isqrt(real_products)
+        return _Work(count + 4 * widening, arithmetic=count * costs.double_mma)
     if name == "limb":
         places = formula.dtype.itemsize
         count *= sum(p + q < places for p in range(a_bytes) for q in range(b_bytes))
     packing = elements * max(a_bytes, b_bytes) / (2 if name == "limb" else 4)
-    return _Work(count + packing, arithmetic=max(count * _MMA, packing / 2))
+    return _Work(count + packing, arithmetic=max(count * costs.mma, packing * costs.packing))

@@ -86,8 +86,12 @@ class Block(NamedTuple):
     """What one tile covers of ROW, COLUMN, DEPTH and GROUP."""
 
     kernel: str  # "small" or "deep".
-    sizes: tuple[int, int, int, int]
-    whole: tuple[bool, bool, bool, bool]  # Whether the kernel may rely on that being all.
+    sizes: tuple[int, ...]
+    whole: tuple[bool, ...]  # Whether the kernel may rely on that being all.
+    folded: int = NONE  # The axis along which the group's members are dealt out as one.
+
+    def dealt_size(self, axis: int) -> int:
+        return self.sizes[axis] * (self.sizes[GROUP] if axis == self.folded else 1)
 
 
 class Deal(NamedTuple):
@@ -101,7 +105,7 @@ class Deal(NamedTuple):
 
 
 class Engine(NamedTuple):
-    name: str  # "fma", "float" or "limb".
+    name: str  # "fma", or on the tensor cores "float", "double" or "limb".
     rows: Deal
     columns: Deal
     depths: Deal
@@ -111,6 +115,11 @@ class Engine(NamedTuple):
         """The threads that work on one matrix."""
         seats = self.rows.threads * self.columns.threads
         return seats * self.depths.threads if self.name == "fma" else seats // 2
+
+    @property
+    def sums(self) -> int:
+        """The results that one thread holds."""
+        return self.rows.held * self.columns.held * (1 if self.name == "fma" else 2)
 
 
 class Dimension(NamedTuple):
@@ -156,6 +165,7 @@ class Tiling:
     slices: int = 1
     stages: int = 1
     parts: int = 1
+    resident: int = 1  # The blocks that one multiprocessor should hold at once.
 
     def __str__(self) -> str:
         m, n, k, group = self.block.sizes
@@ -199,18 +209,34 @@ class Tiling:
         return ceil_divide(self.block.sizes[DEPTH], self.engine.depths.span)
 
     @property
-    def kept_members(self) -> int:
-        return 1 if self.call.group_is_summed else self.block.sizes[GROUP]
+    def pieces(self) -> int:
+        """How many steps of the engine take in one tile of A and B."""
+        return self.steps * (self.block.sizes[GROUP] if self.call.group_is_summed else 1)
+
+    @property
+    def separate_members(self) -> int:
+        """The members of the group that have workers of their own."""
+        together = self.call.group_is_summed or self.block.folded != NONE
+        return 1 if together else self.block.sizes[GROUP]
+
+    @property
+    def tasks(self) -> int:
+        return self.separate_members * self.engine.workers * self.slices
+
+    def is_common(self, role: str) -> bool:
+        """Whether the same few tiles of a buffer serve block after block."""
+        batch_axes = [axis for axis in self.grid_axes if axis >= GROUP and axis != PART]
+        longest = sorted(self.grid_axes, key=self.tiles_along)[-1:]
+        strides = self.call.buffers[role].strides
+        return not any(strides[axis] for axis in (*(batch_axes or longest), *self.loop_axes))
 
     @cached_property
     def members_interleave(self) -> bool:
         """Whether neighbouring threads take neighbouring matrices, as they lie in memory."""
         engine = self.engine
-        along_group = sum(layout.pitch(GROUP) == 1 for layout in self._matrix_layouts())
-        return along_group >= 2 and engine.name == "fma" and engine.depths.threads == 1
-
-    def _matrix_layouts(self) -> list[Layout]:
-        return [self.layouts[role] for role in "ABD"]
+        along_group = sum(self.layouts[role].pitch(GROUP) == 1 for role in "ABD")
+        alone = engine.name == "fma" and engine.depths.threads == 1
+        return along_group >= 2 and alone and self.separate_members > 1
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -228,9 +254,7 @@ class Tiling:
 
     @cached_property
     def shared_bytes(self) -> int:
-        engine = self.engine
-        sums = engine.rows.held * engine.columns.held * (1 if engine.name == "fma" else 2)
         sum_bytes = max(4, self.call.geometry.formula.accumulator.itemsize)
-        mailbox = self.slices // 2 * self.kept_members * engine.workers * sums * sum_bytes
+        mailbox = self.tasks // 2 * self.engine.sums * sum_bytes * (self.slices > 1)
         epilogue_end = self.offsets["D"] + self.layouts["D"].shared_bytes
         return max(self.stages * self.stage_bytes, epilogue_end, mailbox)

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sbgemm._plan.device import Device
-from jax_sbgemm._plan.formula import Formula, within
+from jax_sbgemm._plan.formula import Formula, within, without
 from jax_sbgemm._plan.route_cost import LONGEST_UNROLLED_SUM
 from jax_sbgemm._routes import elementwise
 
 
 def apply(formula: Formula, device: Device) -> jax.Array:
     product, summed = formula.terms[0], formula.summed
-    labels = formula.labels + summed
+    # Rows, sum, columns: the order of two plain factors, which XLA then need not transpose.
+    columns = without(formula.labels[-1:], product.factors[0].labels)
+    labels = without(formula.labels, columns) + summed + columns
     a, b = (elementwise.load_aligned(each, formula.accumulator, labels) for each in product.factors)
     weighted = product.scale is not None and bool(within(product.scale.labels, summed))
     terms = elementwise.scaled(a * b, product.scale if weighted else None, labels)
@@ -24,8 +26,9 @@ def apply(formula: Formula, device: Device) -> jax.Array:
     if device.platform == "cpu" and isinstance(length, int) and length <= LONGEST_UNROLLED_SUM:
         # XLA's CPU backend is slow at short reductions.
         indices = np.ndindex(*formula.shape(summed))
-        total = functools.reduce(operator.add, (terms[(..., *index)] for index in indices))
+        each = (terms[(..., *index, *[slice(None)] * len(columns))] for index in indices)
+        total = functools.reduce(operator.add, each)
     else:
-        total = jnp.sum(terms, range(len(formula.labels), len(labels)), dtype=formula.accumulator)
+        total = jnp.sum(terms, [*map(labels.index, summed)], dtype=formula.accumulator)
     total = elementwise.scaled(total, None if weighted else product.scale, formula.labels)
     return elementwise.finish(formula, total, formula.terms[1:])

@@ -4,7 +4,7 @@
 namespace block {
 
 struct Message {
-  unsigned word[6];
+  unsigned long long word[6];
 };
 
 unsigned thread_index();

@@ -6,7 +6,7 @@
 #include "block.h"
 
 #define INLINE inline
-#define KERNEL(threads)
+#define KERNEL(threads, resident)
 #define memcpy __builtin_memcpy
 
 using block::block_index;
@@ -15,14 +15,14 @@ using block::shared_memory;
 using block::synchronize_block;
 using block::thread_index;
 
-template <int Bytes>
+template <int Bytes, bool Cached>
 void copy_async(void* to, const void* from, int valid) {
   block::start_copy(to, from, valid, Bytes);
 }
 
-template <int Bytes>
+template <int Bytes, bool Cached>
 void copy_async_if(void* to, const void* from, bool valid) {
-  copy_async<Bytes>(to, from, valid ? Bytes : 0);
+  copy_async<Bytes, Cached>(to, from, valid ? Bytes : 0);
 }
 
 template <int Pending>
@@ -56,8 +56,8 @@ inline u32 round_to_tf32(u32 bits) {
 }
 
 template <class T>
-auto unpack(u32 word, int nth) {
-  T element = __builtin_bit_cast(Pack<T, 4 / sizeof(T)>, word).element[nth];
+auto unpack(u64 bits, int nth) {
+  T element = __builtin_bit_cast(Pack<T, 8 / sizeof(T)>, bits).element[nth];
   if constexpr (same<T, f16>) {
     return widen(element);
   } else if constexpr (same<T, bf16>) {
@@ -67,15 +67,19 @@ auto unpack(u32 word, int nth) {
   }
 }
 
-template <class A, class B, class Sum>
-void mma(A, B, Sum (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  const block::Message* lanes = block::exchange({a[0], a[1], a[2], a[3], b[0], b[1]}, 32);
+template <class A, class B, class Sum, class Word>
+void mma(A, B, Sum (&d)[4], const Word (&a)[4], const Word (&b)[2]) {
+  block::Message mine = {};
+  for (int nth = 0; nth < 6; ++nth) memcpy(&mine.word[nth], nth < 4 ? a + nth : b + nth - 4, sizeof(Word));
+  const block::Message* lanes = block::exchange(mine, 32);
   int group = thread_index() % 32 / 4, quad = thread_index() % 4;
   for (int nth = 0; nth < 4; ++nth) {
     for (int word = 0; word < 8; ++word) {
-      u32 left = lanes[4 * group + word % 4].word[nth / 2 + word / 4 * 2];
-      u32 right = lanes[4 * (2 * quad + nth % 2) + word % 4].word[4 + word / 4];
-      for (unsigned k = 0; k < 4 / sizeof(A); ++k) d[nth] += unpack<A>(left, k) * unpack<B>(right, k);
+      u64 left = lanes[4 * group + word % 4].word[nth / 2 + word / 4 * 2];
+      u64 right = lanes[4 * (2 * quad + nth % 2) + word % 4].word[4 + word / 4];
+      for (unsigned k = 0; k < sizeof(Word) / sizeof(A); ++k) {
+        d[nth] += unpack<A>(left, k) * unpack<B>(right, k);
+      }
     }
   }
 }

@@ -15,6 +15,14 @@ struct Arguments {
 template <int Axis>
 constexpr int tile_size = plan::spans[Axis].size;
 
+// Where one factor is shared by the whole group, the other's members are dealt out as one long
+// run of rows or columns: the `folded` axis.
+template <int Axis>
+constexpr int dealt_size = tile_size<Axis> * (Axis == plan::folded ? tile_size<GROUP> : 1);
+
+// The members that have workers of their own.
+constexpr u32 separate_members = plan::group_is_summed || plan::folded != NONE ? 1 : tile_size<GROUP>;
+
 template <int Axis>
 INLINE u32 tiles_along(const Arguments& arguments) {
   return ceil_divide<u64>(arguments.extent[Axis], tile_size<Axis>);

@@ -5,11 +5,12 @@
 #include "arithmetic.cuh"
 
 // Starts a copy to shared memory. What lies outside the problem becomes zero.
+template <bool Cached>
 struct Fetch {
   template <int Width, class T>
   static INLINE void whole(T* shared, const T* global, bool inside) {
     if constexpr (Width * sizeof(T) >= 4) {
-      copy_async_if<Width * sizeof(T)>(shared, global, inside);
+      copy_async_if<Width * sizeof(T), Cached>(shared, global, inside);
     } else {
       static_assert(Width == 1);
       *shared = inside ? *global : T{};
@@ -19,7 +20,7 @@ struct Fetch {
   // Elements before `begin` are a neighbour's, and harmless.
   template <int Width, class T>
   static INLINE void part(T* shared, const T* global, int /*begin*/, int end) {
-    copy_async<Width * sizeof(T)>(shared, global, end * sizeof(T));
+    copy_async<Width * sizeof(T), Cached>(shared, global, end * sizeof(T));
   }
 };
 

@@ -8,8 +8,7 @@
 
 #include "epilogue.cuh"
 
-constexpr u32 kept_members = plan::group_is_summed ? 1 : tile_size<GROUP>;
-constexpr u32 threads_per_slice = kept_members * Engine::workers;
+constexpr u32 threads_per_slice = separate_members * Engine::workers;
 
 struct Stage {
   INLINE Stage(const Arguments& arguments, Position position, u32 turn, int slot) : slot(slot) {
@@ -30,22 +29,32 @@ struct Stage {
 
   template <class Engine>
   INLINE void multiply(const Arguments& arguments, Engine& engine, u32 slice, int kept) const {
-    constexpr u32 steps = ceil_divide(tile_size<DEPTH>, plan::depths.span());
-    constexpr u32 pieces = steps * tile_size<GROUP> / kept_members;
+    constexpr int depth_span = plan::depths.span();
+    constexpr u32 steps = ceil_divide(tile_size<DEPTH>, depth_span);
+    constexpr u32 pieces = steps * (plan::group_is_summed ? tile_size<GROUP> : 1);
     auto a = tile<plan::A>(arguments);
     auto b = tile<plan::B>(arguments);
     int members = position.count<GROUP>(arguments);
-#pragma unroll plan::unroll
-    for (u32 pass = 0; pass < pieces; pass += plan::slices) {
-      u32 piece = pass + (plan::slices > 1 ? slice : 0);
-      int member = plan::group_is_summed ? piece / steps : kept;
-      // A zero-filled member would turn an Inf in a shared operand into NaN.
-      if (plan::group_is_summed ? member >= members : piece >= pieces) break;
-      if constexpr (Tile<plan::Weight>::present) {
-        plan::Accumulator weight = tile<plan::Weight>(arguments).scalar(member);
-        if (!is_zero(weight)) engine.template multiply<true>(a, b, member, piece % steps, weight);
-      } else {
-        engine.multiply(a, b, member, piece % steps);
+    // The last stage may hold less of the depth.
+    u32 needed = plan::group_is_summed ? pieces
+                                       : ceil_divide(position.count<DEPTH>(arguments), depth_span);
+#pragma unroll 1
+    for (u32 first = 0; first < needed; first += plan::unroll * plan::slices) {
+#pragma unroll
+      for (u32 nth = 0; nth < plan::unroll; ++nth) {
+        u32 piece = first + nth * plan::slices + (plan::slices > 1 ? slice : 0);
+        int member = plan::group_is_summed ? piece / steps : kept;
+        if (pieces % (plan::unroll * plan::slices) != 0 && piece >= pieces) break;
+        // A zero-filled member would turn an Inf in a shared operand into NaN.
+        if (plan::group_is_summed && member >= members) break;
+        int step = plan::group_is_summed ? piece % steps : piece;
+        if constexpr (Tile<plan::Weight>::present) {
+          auto weights = tile<plan::Weight>(arguments);
+          plan::Accumulator weight = weights.number(*weights.of_member(member));
+          if (!is_zero(weight)) engine.template multiply<true>(a, b, member, step, weight);
+        } else {
+          engine.multiply(a, b, member, step);
+        }
       }
     }
   }
@@ -81,14 +90,14 @@ INLINE void add_slices(Sums& sums) {
   }
 }
 
-KERNEL(plan::threads) void sbgemm(const Arguments arguments) {
+KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
   Position position;
   position.move(arguments, block_index(), plan::GridAxes{});
 
   u32 slice = thread_index() / threads_per_slice, task = thread_index() % threads_per_slice;
   bool employed = plan::slices * threads_per_slice == plan::threads || slice < plan::slices;
-  int member = plan::members_interleave ? task % kept_members : task / Engine::workers;
-  Engine engine(plan::members_interleave ? task / kept_members : task % Engine::workers);
+  int member = plan::members_interleave ? task % separate_members : task / Engine::workers;
+  Engine engine(plan::members_interleave ? task / separate_members : task % Engine::workers);
 
   // This block takes every `parts`th turn.
   u32 turns = count_tiles(arguments, plan::LoopAxes{});

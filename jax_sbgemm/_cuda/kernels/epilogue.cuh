@@ -23,25 +23,24 @@ class Epilogue {
   INLINE void write(const Sums<columns>& sums, int member) const {
     constexpr int width = plan::D::layout.vector_along(COLUMN, columns.run);
     if (sums.seat.depth != 0) return;
-    plan::Accumulator alpha = alpha_.scalar(member), beta = beta_.scalar(member);
-    int first_row = sums.seat.row * plan::rows.run, first_column = sums.seat.column * columns.run;
-    const C* first_c = c_.at<ROW, COLUMN>(member, first_row, first_column);
-    D* first_d = d_.at<ROW, COLUMN>(member, first_row, first_column);
+    Place place = {member, sums.seat.row * plan::rows.run, sums.seat.column * columns.run};
 #pragma unroll
     for (int i = 0; i < plan::rows.count; ++i) {
-      int row = dealt_offset<plan::rows>(i);
+      place.row = dealt_offset<plan::rows>(i);
 #pragma unroll
       for (int j = 0; j < columns.count; j += width) {
-        int column = dealt_offset<columns>(j);
-        if (!inside<ROW, plan::rows>(first_row, row)) continue;
-        if (!inside<COLUMN, columns>(first_column, column)) continue;
-        Pack<C, width> c = read_c<width>(first_c + offset<plan::C>(row, column));
+        place.column = dealt_offset<columns>(j);
+        if (!inside<ROW, plan::rows>(place.first_row, place.row)) continue;
+        if (!inside<COLUMN, columns>(place.first_column, place.column)) continue;
+        auto alpha = read<1>(alpha_, place).element[0];
+        auto beta = read<1>(beta_, place).element[0];
+        auto c = read<width>(c_, place);
         Pack<D, width> d;
 #pragma unroll
         for (int nth = 0; nth < width; ++nth) {
           d.element[nth] = combine(alpha, sums.value[i][j + nth], beta, c.element[nth]);
         }
-        *reinterpret_cast<Pack<D, width>*>(first_d + offset<plan::D>(row, column)) = d;
+        *reinterpret_cast<Pack<D, width>*>(place.in(d_)) = d;
       }
     }
   }
@@ -49,39 +48,43 @@ class Epilogue {
   INLINE void store() const { d_.store(); }
 
  private:
-  using C = plan::C::Element;
   using D = plan::D::Element;
+
+  struct Place {
+    int member, first_row, first_column, row = 0, column = 0;
+
+    template <class Operand>
+    INLINE auto* in(const Tile<Operand>& tile) const {
+      auto* start = tile.template along<ROW>(tile.of_member(member), first_row, row);
+      return tile.template along<COLUMN>(start, first_column, column);
+    }
+  };
 
   template <int Axis, Deal deal>
   static INLINE bool inside(int first, int offset) {
-    return (deal.threads - 1) * deal.run + offset < tile_size<Axis> ||
-           first + offset < tile_size<Axis>;
+    return (deal.threads - 1) * deal.run + offset < dealt_size<Axis> ||
+           first + offset < dealt_size<Axis>;
   }
 
-  template <class Operand>
-  static INLINE int offset(int row, int column) {
-    constexpr int row_pitch = Operand::layout.pitch(ROW);
-    constexpr int column_pitch = Operand::layout.pitch(COLUMN);
-    return row * row_pitch + column * column_pitch;
-  }
-
-  template <int Width>
-  static INLINE auto read_c(const C* from) {
-    Pack<C, Width> c = {};
-    if constexpr (Tile<plan::C>::present && plan::C::layout.vector_along(COLUMN, Width) == Width) {
-      c = *reinterpret_cast<const Pack<C, Width>*>(from);
-    } else if constexpr (Tile<plan::C>::present) {
+  // `Width` neighbouring columns.
+  template <int Width, class Operand>
+  static INLINE auto read(const Tile<Operand>& tile, const Place& place) {
+    Pack<typename Operand::Element, Width> elements = {};
+    if constexpr (Tile<Operand>::present && Operand::layout.vector_along(COLUMN, Width) == Width) {
+      elements = *reinterpret_cast<decltype(&elements)>(place.in(tile));
+    } else if constexpr (Tile<Operand>::present) {
+      constexpr int pitch = Operand::layout.pitch(COLUMN);
 #pragma unroll
-      for (int nth = 0; nth < Width; ++nth) c.element[nth] = from[offset<plan::C>(0, nth)];
+      for (int nth = 0; nth < Width; ++nth) elements.element[nth] = place.in(tile)[nth * pitch];
     }
-    return c;
+    return elements;
   }
 
-  static INLINE D combine(plan::Accumulator alpha, plan::Accumulator sum, plan::Accumulator beta,
-                          C c) {
-    if constexpr (Tile<plan::Alpha>::present) sum = scaled(alpha, sum);
+  static INLINE D combine(plan::Alpha::Element alpha, plan::Accumulator sum,
+                          plan::Beta::Element beta, plan::C::Element c) {
+    if constexpr (Tile<plan::Alpha>::present) sum = scaled(Tile<plan::Alpha>::number(alpha), sum);
     if constexpr (Tile<plan::Beta>::present) {
-      sum = sum + scaled(beta, Tile<plan::C>::number(c));
+      sum = sum + scaled(Tile<plan::Beta>::number(beta), Tile<plan::C>::number(c));
     } else if constexpr (Tile<plan::C>::present) {
       sum = sum + Tile<plan::C>::number(c);
     }

@@ -18,19 +18,19 @@ class Fragment {
   INLINE Fragment(const Tile<Operand>& tile, int member, int line_seat, int depth_seat, int step) {
     int first_line = line_seat * lines.run;
     int first_depth = step * depth_span + depth_seat * depths.run;
-    const T* first = tile.template at<Line, DEPTH>(member, first_line, first_depth);
 #pragma unroll
     for (int i = 0; i < lines.count; i += line_vector) {
       int line = dealt_offset<lines>(i);
-      if ((lines.threads - 1) * lines.run + line >= tile_size<Line>) {
-        line = least(line, tile_size<Line> - line_vector - first_line);
+      if ((lines.threads - 1) * lines.run + line >= dealt_size<Line>) {
+        line = least(line, dealt_size<Line> - line_vector - first_line);
       }
+      T* start = tile.template along<Line>(tile.of_member(member), first_line, line);
 #pragma unroll
       for (int k = 0; k < depths.count; k += depth_vector) {
         int depth = dealt_offset<depths>(k);
         bool inside = tile_size<DEPTH> % depth_span == 0 || first_depth + depth < tile_size<DEPTH>;
         vectors_[i / line_vector][k / depth_vector] =
-            inside ? load(first + line * line_pitch + depth * depth_pitch) : Words{};
+            inside ? load(tile.template along<DEPTH>(start, first_depth, depth)) : Words{};
       }
     }
   }
@@ -82,8 +82,6 @@ class Fragment {
   static constexpr int depth_span = depths.span();
   static constexpr int line_vector = Operand::layout.vector_along(Line, lines.run);
   static constexpr int depth_vector = Operand::layout.vector_along(DEPTH, depths.run);
-  static constexpr int line_pitch = Operand::layout.pitch(Line);
-  static constexpr int depth_pitch = Operand::layout.pitch(DEPTH);
   static constexpr int vector_bytes = line_vector * depth_vector * size;
   using Words = Pack<u32, ceil_divide(vector_bytes, 4)>;
 

@@ -34,6 +34,8 @@ struct Layout {
   // Lines start off a multiple of `copy_bytes`. They keep that skew in shared memory, so that
   // the aligned chunks around them can be copied at full width.
   bool skewed;
+  // Every block reads it. Past the L1 cache, they would all queue at the same few lines of L2.
+  bool cached;
   bool conjugate;
 
   INLINE constexpr int pitch(int axis) const {

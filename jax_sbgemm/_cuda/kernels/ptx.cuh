@@ -4,7 +4,7 @@
 #include "types.cuh"
 
 #define INLINE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define KERNEL(threads, resident) extern "C" __global__ __launch_bounds__(threads, resident)
 
 INLINE unsigned thread_index() { return threadIdx.x; }
 INLINE unsigned block_index() { return blockIdx.x; }
@@ -16,18 +16,24 @@ INLINE char* shared_memory() {
 }
 
 // Starts copying `valid` bytes from global to shared memory, and zeroes the rest of `Bytes`.
-template <int Bytes>
+// The copy passes through the L1 cache if it is `Cached`, as all narrower than 16 bytes must.
+template <int Bytes, bool Cached>
 INLINE void copy_async(void* to, const void* from, int valid) {
-  static_assert(Bytes == 16);
   u32 address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid));
+  if constexpr (Bytes == 16 && !Cached) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(valid));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
+                 "r"(valid), "n"(Bytes));
+  }
 }
 
 // The same for all of `Bytes` or none, which takes fewer instructions.
-template <int Bytes>
+template <int Bytes, bool Cached>
 INLINE void copy_async_if(void* to, const void* from, bool valid) {
   u32 address = __cvta_generic_to_shared(to);
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !Cached) {
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
         "  cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(address),
@@ -80,7 +86,11 @@ INLINE bf16 round_to_bf16(f32 x) {
 
 INLINE u32 round_to_tf32(u32 bits) {
   u32 rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#endif
   return rounded;
 }
 
@@ -104,3 +114,21 @@ DEFINE_MMA(i8, i8, u32, "r", "m16n8k32.row.col.s32.s8.s8.s32")
 DEFINE_MMA(i8, u8, u32, "r", "m16n8k32.row.col.s32.s8.u8.s32")
 DEFINE_MMA(u8, i8, u32, "r", "m16n8k32.row.col.s32.u8.s8.s32")
 DEFINE_MMA(u8, u8, u32, "r", "m16n8k32.row.col.s32.u8.u8.s32")
+
+// The same with a number in place of each word.
+INLINE void mma(f64, f64, f64 (&d)[4], const f64 (&a)[4], const f64 (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+#pragma unroll
+  for (int nth = 0; nth < 4; ++nth) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(d[nth % 2 * 2]), "+d"(d[nth % 2 * 2 + 1])
+                 : "d"(a[nth]), "d"(b[nth / 2]));
+  }
+#endif
+}

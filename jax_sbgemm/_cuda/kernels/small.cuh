@@ -6,8 +6,8 @@
 
 #include "epilogue.cuh"
 
-KERNEL(plan::threads) void sbgemm(const Arguments arguments) {
-  constexpr u32 group = tile_size<GROUP>;
+KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
+  constexpr u32 group = separate_members;
   constexpr int steps = ceil_divide(tile_size<DEPTH>, plan::depths.span());
 
   Position position;

@@ -24,25 +24,27 @@ class Tile {
     }
   }
 
-  INLINE void fetch() const { move<Fetch>(); }
+  INLINE void fetch() const { move<Fetch<layout.cached>>(); }
   INLINE void store() const { move<Store>(); }
 
-  template <int First, int Second>
-  INLINE T* at(int member, int first, int second) const {
-    constexpr int member_pitch = layout.pitch(GROUP);
-    constexpr int first_pitch = layout.pitch(First), second_pitch = layout.pitch(Second);
-    return shared_ + member * member_pitch + first * first_pitch + second * second_pitch;
+  INLINE T* of_member(int member) const { return along<GROUP>(shared_, member, 0); }
+
+  // Steps to a thread's `first` index, then by an `offset` that is known when compiling.
+  template <int Axis>
+  static INLINE T* along(T* from, int first, int offset) {
+    constexpr int pitch = layout.pitch(Axis);
+    if constexpr (Axis == plan::folded) {
+      u32 index = first + offset, size = tile_size<Axis>;
+      return along<GROUP>(from, index / size, 0) + index % size * pitch;
+    } else {
+      return from + first * pitch + offset * pitch;
+    }
   }
 
   static INLINE plan::Accumulator number(T element) {
     return conjugate_if<layout.conjugate>(convert<plan::Accumulator>(element));
   }
 
-  // The value of alpha or beta for one member of the group.
-  INLINE plan::Accumulator scalar(int member) const {
-    if constexpr (present) return number(*at<ROW, COLUMN>(member, 0, 0));
-    return {};
-  }
 
  private:
   static constexpr int size = sizeof(T);

@@ -1,0 +1,143 @@
+"""The tiles that are worth trying for one block of a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from jax_sbgemm._plan.geometry import Geometry
+from jax_sbgemm._plan.tiling import (
+    COLUMN,
+    DEPTH,
+    GROUP,
+    NONE,
+    ROW,
+    Block,
+    Call,
+    ceil_divide,
+    floor_power_of_two,
+    round_up,
+)
+
+# A block of the small kernel moves between half of this and all of it, if its matrices allow.
+BLOCK_BYTES = 24 << 10
+_LARGEST_BLOCK_BYTES = 72 << 10
+_STAGE_BYTES = 16 << 10
+# The limb engine counts its steps in unrolled code, which a longer depth would swell.
+_LONGEST_SMALL_DEPTH = 4096
+
+
+def calls(geometry: Geometry, split: bool) -> Iterator[Call]:
+    """A block groups along the innermost batch axis, the longest, or the longest summed one."""
+    longest = sorted(geometry.batch, key=geometry.extent)[-1:]
+    for group in dict.fromkeys((*geometry.batch[:1], *longest)):
+        yield Call(geometry, group, group_is_summed=False, split=split)
+    if geometry.summed:
+        yield Call(geometry, geometry.summed[0], group_is_summed=True, split=split)
+    elif not geometry.batch:
+        yield Call(geometry, "", group_is_summed=False, split=split)
+
+
+def blocks(call: Call) -> list[Block]:
+    deep = [] if has_small_matrices(call) else _deep_blocks(call)
+    return list(dict.fromkeys((*_small_blocks(call), *deep)))
+
+
+def has_small_matrices(call: Call) -> bool:
+    """Whether a block can take whole matrices, several at a time."""
+    fixed = all(_is_fixed(call, axis) for axis in (ROW, COLUMN, DEPTH))
+    fits = _tile_bytes(call, (*call.extents[:3], 1), "ABCD") <= BLOCK_BYTES
+    return fixed and fits and _fits_small_kernel(call)
+
+
+def _fits_small_kernel(call: Call) -> bool:
+    short = call.extents[DEPTH] <= _LONGEST_SMALL_DEPTH and _is_fixed(call, DEPTH)
+    return short and not call.geometry.summed
+
+
+def _small_blocks(call: Call) -> Iterator[Block]:
+    if not _fits_small_kernel(call):
+        return
+    m, n, k = call.extents[:3]
+    shapes = [(m, n)]
+    if not has_small_matrices(call):
+        shapes.append((_fill(call, (1, n, k, 1), ROW, "ACD", BLOCK_BYTES), n))
+        shapes.append((m, _fill(call, (m, 1, k, 1), COLUMN, "BCD", BLOCK_BYTES)))
+        shapes += itertools.product(_cuts(call, ROW), _cuts(call, COLUMN))
+    # Where the group is innermost, it alone makes the runs in memory long.
+    paged = any(call.buffers[role].strides[GROUP] == 1 for role in "ABD") and m * n * k > 1
+    for rows, columns in shapes[not (_is_fixed(call, ROW) and _is_fixed(call, COLUMN)) :]:
+        sizes = _clamped(call, rows, columns, k, 1)
+        group = _fill(call, sizes, GROUP, "ABCD", BLOCK_BYTES)
+        for members in (group, 2 * group, 4 * group)[: 3 if paged else 2]:
+            sizes = _clamped(call, rows, columns, k, members)
+            if _tile_bytes(call, sizes, "ABCD") <= _LARGEST_BLOCK_BYTES:
+                for folded in (_foldable(call, sizes), *[NONE] * paged):
+                    yield _block(call, "small", sizes, folded)
+
+
+def _deep_blocks(call: Call) -> Iterator[Block]:
+    shapes = itertools.product(_cuts(call, ROW), _cuts(call, COLUMN))
+    for (rows, columns), budget in itertools.product(shapes, (_STAGE_BYTES, 2 * _STAGE_BYTES)):
+        group = 1
+        if (folded := _foldable(call, (rows, columns, 1, 2))) != NONE:
+            group = max(1, 128 // (rows, columns)[folded])
+        sizes = _clamped(call, rows, columns, 1, group)
+        sizes = _clamped(call, rows, columns, _fill(call, sizes, DEPTH, "AB", budget), group)
+        if folded == NONE:
+            group = _fill(call, sizes, GROUP, "AB", budget)
+            if not call.group_is_summed:
+                group = min(group, floor_power_of_two(1024 / (rows * columns)), 128)
+            sizes = _clamped(call, *sizes[:3], group)
+        yield _block(call, "deep", sizes, _foldable(call, sizes))
+
+
+def _block(call: Call, kernel: str, sizes: Sequence[int], folded: int) -> Block:
+    whole = (sizes[axis] == call.extents[axis] and _is_fixed(call, axis) for axis in range(3))
+    return Block(kernel, tuple(sizes), (*whole, not call.group), folded)
+
+
+def _clamped(call: Call, rows: int, columns: int, depth: int, group: int) -> tuple[int, ...]:
+    sizes = (
+        min(size, call.extents[axis]) if _is_fixed(call, axis) else size
+        for axis, size in enumerate((rows, columns, depth))
+    )
+    return (*sizes, min(group, floor_power_of_two(2 * call.extents[GROUP] - 1)))
+
+
+def _foldable(call: Call, sizes: Sequence[int]) -> int:
+    a, b = (call.buffers[role].strides[GROUP] for role in "AB")
+    if call.group_is_summed or sizes[GROUP] == 1 or bool(a) == bool(b):
+        return NONE
+    return ROW if a else COLUMN
+
+
+def _is_fixed(call: Call, axis: int) -> bool:
+    """Whether an axis is a matrix's own, and so worth compiling for, not a batch merged into it."""
+    if call.geometry.batch or call.geometry.summed or len(call.axes[axis]) <= 1:
+        return True
+    return call.extents[axis] < max(call.extents[:3])
+
+
+def _cuts(call: Call, axis: int) -> list[int]:
+    """Tile sizes that cut an axis evenly, near each size that suits a block."""
+    if not _is_fixed(call, axis):
+        return [32, 64, 128]
+    extent = call.extents[axis]
+    even = (ceil_divide(extent, ceil_divide(extent, most)) for most in (32, 64, 128, 160))
+    return list(dict.fromkeys(min(extent, round_up(size, 8)) for size in even))
+
+
+def _tile_bytes(call: Call, sizes: Sequence[int], roles: str) -> int:
+    return sum(
+        buffer.dtype.itemsize * math.prod(itertools.compress(sizes, buffer.strides))
+        for role, buffer in call.buffers.items()
+        if role in roles
+    )
+
+
+def _fill(call: Call, sizes: Sequence[int], axis: int, roles: str, budget: int) -> int:
+    """The power of two along `axis` at which the tiles that have it just fit the budget."""
+    one, two = (_tile_bytes(call, (*sizes[:axis], n, *sizes[axis + 1 :]), roles) for n in (1, 2))
+    return floor_power_of_two(budget / (two - one)) if two > one else 1

@@ -1,0 +1,89 @@
+"""The ways in which a block's threads can share the multiplication of a tile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from jax_sbgemm._plan import dtypes, precision
+from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._plan.tiling import (
+    COLUMN,
+    DEPTH,
+    GROUP,
+    NONE,
+    ROW,
+    WARP,
+    Block,
+    Call,
+    Deal,
+    Engine,
+    Layout,
+    ceil_divide,
+    floor_power_of_two,
+)
+
+
+def engines(call: Call, block: Block, layouts: dict[str, Layout], gpu: Gpu) -> Iterator[Engine]:
+    m, n, k = block.dealt_size(ROW), block.dealt_size(COLUMN), block.sizes[DEPTH]
+    name = _tensor_engine(call, gpu) if min(m, n, k) > (8 if m * n < 64 else 2) else None
+    if name:
+        yield from _tensor_engines(name, m, n, layouts)
+    if name in (None, "double") or min(m, n, k) < 32:
+        yield from _fma_engines(block, layouts)
+
+
+def _tensor_engine(call: Call, gpu: Gpu) -> str | None:
+    formula = call.geometry.formula
+    a, b = (call.buffers[role].dtype for role in "AB")
+    if "Weight" in call.buffers:
+        return None
+    if dtypes.is_integer(formula.accumulator):
+        return "limb"
+    if a == b and formula.accumulator.name == "float32":
+        tf32 = a.name == "float32" and precision.permits_tf32(formula)
+        if tf32 or dtypes.is_half(a):
+            return "float"
+    return "double" if gpu.double_slowdown <= 2 else None
+
+
+def _tensor_engines(name: str, m: int, n: int, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    a, b = layouts["A"], layouts["B"]
+    held = {"limb": 8, "double": 2, "float": 8 // a.item_bytes}[name]
+    # Short runs keep the four lanes of a row on different banks where the depth is strided.
+    depths = Deal(4, held, min(held // 2, 4 if a.item_bytes == 1 else 2))
+    for down, across in itertools.product(_tight(m, 16, (1, 2, 4)), _tight(n, 8, (2, 4, 8))):
+        rows = _deal(8 * ceil_divide(m, 16 * down), 2 * down, a.vector_along(ROW))
+        columns = _deal(8 * ceil_divide(n, 8 * across), across, b.vector_along(COLUMN))
+        yield Engine(name, rows, columns, depths)
+
+
+def _fma_engines(block: Block, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    m, n, k = block.dealt_size(ROW), block.dealt_size(COLUMN), block.sizes[DEPTH]
+    members = block.sizes[GROUP] if block.folded == NONE else 1
+    a, b, d = (layouts[role] for role in "ABD")
+    column_vector = max(b.vector_along(COLUMN), d.vector_along(COLUMN) if k == 1 else 1)
+    depth_vector = max(a.vector_along(DEPTH), b.vector_along(DEPTH))
+    counts = (4, 8) if m * n > 2048 else (1, 2, 4, 8)
+    for down, across in itertools.product(_tight(m, 1, counts), _tight(n, 1, counts)):
+        rows = _deal(ceil_divide(m, down), down, a.vector_along(ROW))
+        columns = _deal(ceil_divide(n, across), across, column_vector)
+        held = min(depth_vector, 4 if down * across <= 32 else 2)
+        yield Engine("fma", rows, columns, Deal(1, held, held))
+        # Where the results are too few to employ a block, lanes share the depth.
+        idle = 128 // (rows.threads * columns.threads * members)
+        lanes = floor_power_of_two(min(idle, WARP, k // (2 * held)))
+        for run in {1, held} if lanes > 1 else ():
+            yield Engine("fma", rows, columns, Deal(lanes, run, run))
+
+
+def _deal(threads: int, held: int, vector: int) -> Deal:
+    return Deal(threads, held, math.gcd(held, vector))
+
+
+def _tight(size: int, unit: int, counts: tuple[int, ...]) -> list[int]:
+    """Each count of units, and the least that takes no more threads to cover the size."""
+    units = ceil_divide(size, unit)
+    tightest = [ceil_divide(units, ceil_divide(units, count)) for count in counts]
+    return list(dict.fromkeys([*tightest, *(count for count in counts if count < units)]))

@@ -1,0 +1,46 @@
+"""How many blocks of a tiling a multiprocessor holds at once."""
+
+from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.banks import accesses
+from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._plan.tiling import NONE, WARP, Tiling, ceil_divide, round_up
+
+_SCHEDULERS = 4
+_REGISTERS_PER_SCHEDULER = 512  # For each lane.
+_MOST_REGISTERS = 255
+_MOST_THREADS = 1536  # The least of any supported GPU.
+_RESERVED_SHARED_BYTES = 1024
+
+
+def resident_blocks(tiling: Tiling, gpu: Gpu) -> int:
+    """0 if not even one fits. The compiler is held to this count, so it must leave room."""
+    needed = registers(tiling)
+    if needed > _MOST_REGISTERS:
+        return 0
+    warps = _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // round_up(needed, 8))
+    return min(
+        warps // (tiling.threads // WARP),
+        gpu.shared_bytes // (tiling.shared_bytes + _RESERVED_SHARED_BYTES),
+        _MOST_THREADS // tiling.threads,
+    )
+
+
+def registers(tiling: Tiling) -> int:
+    """What a thread needs for its sums, one step's fragments and its addresses."""
+    name, rows, columns, depths = engine = tiling.engine
+    formula = tiling.call.geometry.formula
+    words = ceil_divide(formula.accumulator.itemsize, 4)
+    if name == "limb":
+        words = formula.dtype.itemsize
+    elif name == "double":
+        words = 4 if dtypes.is_complex(formula.accumulator) else 2
+
+    loaded = 0
+    for role in "AB":
+        count, width = accesses(engine, role, tiling.layouts[role])
+        loaded += count * ceil_divide(width, 4)
+    if name in ("fma", "double"):
+        loaded = max(loaded, (rows.held + columns.held) * min(depths.held, 2) * words)
+    addresses = 32 if tiling.block.kernel == "small" else 48
+    addresses += (rows, columns)[tiling.block.folded].held if tiling.block.folded != NONE else 0
+    return engine.sums * words + loaded + addresses
