@@ -87,10 +87,10 @@ def run(chosen: Sequence[Case], megabytes: int | None, csv_path: Path | None) ->
 
 
 def measure(
-    chosen: Sequence[Case], names: Sequence[str], floor_bytes: int
+    chosen: Sequence[Case], names: Sequence[str], moved_bytes: int
 ) -> Iterator[Measurement]:
-    """The floor is a case's bytes at the rate of an add that moves `floor_bytes`."""
-    x, y = (cases.random((floor_bytes // 12,), np.dtype(np.float32), seed) for seed in (0, 1))
+    """The floor is a case's bytes at the rate of an add, so large that its launch is nothing."""
+    x, y = (cases.random((moved_bytes // 3,), np.dtype(np.float32), seed) for seed in (0, 1))
     add = Timed(functools.partial(jax.jit(jnp.add), x, y))
     for first in range(0, len(chosen), _COMPILED_TOGETHER):
         group = chosen[first : first + _COMPILED_TOGETHER]

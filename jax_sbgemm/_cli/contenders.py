@@ -20,8 +20,9 @@ from jax_sbgemm._plan import dtypes
 OURS = ("auto", "kernel", "cublas", "xla", "fused")
 PEERS = ("jnp.matmul", "multiply_sum", "torch")
 
-# With every size above this, multiplying and summing loses by far, and may exhaust memory.
-_LARGEST_SUMMED_SIZE = 16
+# With every size above the first, or k above the second, multiplying and summing loses by far,
+# and can take minutes to compile.
+_LARGEST_SUMMED_SIZE, _LONGEST_SUM = 16, 4096
 
 
 def product(case: Case, route: Any) -> Callable[..., jax.Array]:
@@ -35,7 +36,7 @@ def compile_all(case: Case, names: Sequence[str]) -> dict[str, Callable[..., jax
         "jnp.matmul": _by_hand(case, functools.partial(jnp.matmul, precision=case.precision)),
         "multiply_sum": _by_hand(case, _multiply_sum),
     }
-    if min(case.m, case.n, case.k) > _LARGEST_SUMMED_SIZE:
+    if min(case.m, case.n, case.k) > _LARGEST_SUMMED_SIZE or case.k > _LONGEST_SUM:
         del functions["fused"], functions["multiply_sum"]
     types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     compiled: dict[str, Callable[..., jax.Array]] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 import jax
 
 _ROUNDS = 3
-_SECONDS_PER_TURN = 0.015
+_SECONDS_PER_TURN = 0.02
 _MOST_CALLS_PER_TURN = 200
 
 
@@ -34,8 +36,9 @@ def time_in_turns(functions: Mapping[str, Timed]) -> dict[str, float]:
         timed.mean_seconds(1)
         fitting = int(_SECONDS_PER_TURN / timed.mean_seconds(1))
         calls[name] = max(1, min(fitting, _MOST_CALLS_PER_TURN))
-    rounds = [
-        {name: timed.mean_seconds(calls[name]) for name, timed in functions.items()}
-        for _ in range(_ROUNDS)
-    ]
-    return {name: min(each[name] for each in rounds) for name in functions}
+    best = dict.fromkeys(functions, math.inf)
+    for round_ in range(_ROUNDS):
+        # Each follows a different one in turn, since a hot GPU slows whatever comes next.
+        for name in random.Random(round_).sample(list(functions), len(functions)):
+            best[name] = min(best[name], functions[name].mean_seconds(calls[name]))
+    return best

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from jax_sbgemm._plan.staging import paddings, pieces
+from jax_sbgemm._plan.staging import paddings, pieces, split_sectors
 from jax_sbgemm._plan.tiling import (
     COLUMN,
     DEPTH,
@@ -24,7 +24,8 @@ from jax_sbgemm._plan.tiling import (
 _BANKS = 32
 # What padding costs, in wavefronts: by the room that it takes, and by the copies that it cuts.
 _COST_OF_BYTE = 1 / 64
-_COST_OF_PIECE = 3
+_COST_OF_PIECE = 1
+_COST_OF_SPLIT_SECTOR = 1.5
 
 
 def avoid_conflicts(tiling: Tiling) -> Tiling:
@@ -69,7 +70,8 @@ def _best_padding(tiling: Tiling, role: str) -> tuple[float, Layout]:
     fewest = uses * accesses(tiling.engine, role, best)[0]
     for layout in paddings(best):
         cost = layout.shared_bytes * _COST_OF_BYTE
-        cost += pieces(layout) * _COST_OF_PIECE * (role != "D")
+        if role != "D":
+            cost += pieces(layout) * _COST_OF_PIECE + split_sectors(layout) * _COST_OF_SPLIT_SECTOR
         if cost + fewest < least_cost:
             cost += uses * wavefronts(tiling, role, layout)
             if cost < least_cost:

@@ -24,6 +24,7 @@ from jax_sbgemm._plan.tiling import (
 BLOCK_BYTES = 24 << 10
 _LARGEST_BLOCK_BYTES = 72 << 10
 _STAGE_BYTES = 16 << 10
+_CUT_SIZES = (32, 64, 128, 160)
 # The limb engine counts its steps in unrolled code, which a longer depth would swell.
 _LONGEST_SMALL_DEPTH = 4096
 
@@ -125,7 +126,7 @@ def _cuts(call: Call, axis: int) -> list[int]:
     if not _is_fixed(call, axis):
         return [32, 64, 128]
     extent = call.extents[axis]
-    even = (ceil_divide(extent, ceil_divide(extent, most)) for most in (32, 64, 128, 160))
+    even = (ceil_divide(extent, ceil_divide(extent, most)) for most in _CUT_SIZES)
     return list(dict.fromkeys(min(extent, round_up(size, 8)) for size in even))
 
 

@@ -17,6 +17,10 @@ _OLDEST_CAPABILITY = 80  # The first with cp.async and the tensor-core shapes in
 _MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
 _MOST_BLOCKS = 2**31 - 1
 
+LONGEST_UNROLLED_SUM = 8
+_LONGEST_FUSED_SUM = {"cpu": LONGEST_UNROLLED_SUM, "cuda": 64}
+_LARGEST_FUSED_ON_CPU = 8
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -41,14 +45,15 @@ def choose(formula: Formula, device: Device) -> Choice:
         return _choice("fused", "there is nothing to multiply", refusals, "not needed")
 
     objections = {route: refusals[route] or _objection(route, formula, device) for route in ROUTES}
-    seconds = {
-        route: route_cost.estimate_seconds(route, formula, device)
-        for route in ROUTES
-        if not objections[route]
-    }
-    best = min(seconds, key=seconds.__getitem__, default="xla")
-    if len(seconds) < 2:
-        return _choice(best, "no other route suits", objections, "")
+    suitable = [route for route in ROUTES if not objections[route]]
+    if device.platform != "cuda" and "fused" in suitable:
+        reason = "XLA's own product is slow at sums this short"
+        return _choice("fused", objections["xla"] or reason, objections, reason)
+    if len(suitable) < 2:
+        return _choice([*suitable, "xla"][0], "no other route suits", objections, "")
+
+    seconds = {route: route_cost.estimate_seconds(route, formula, device.gpu) for route in suitable}
+    best = min(seconds, key=seconds.__getitem__)
     for route in seconds:
         objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
     reason = "estimated fastest"
@@ -116,8 +121,21 @@ def _objection(route: str, formula: Formula, device: Device) -> str:
         return "it would copy a broadcast operand out to apply alpha"
     if route == "cublas" and _has_one_sided_sum(formula):
         return "it would copy a broadcast operand out to sum over it"
-    if route == "fused" and device.platform not in ("cpu", "cuda"):
-        return "" if _weighting_copies_out(formula) else "XLA's own product suits this platform"
+    if route == "fused" and not _weighting_copies_out(formula):
+        return _fused_objection(formula, device.platform)
+    return ""
+
+
+def _fused_objection(formula: Formula, platform: str) -> str:
+    if platform not in _LONGEST_FUSED_SUM:
+        return "XLA's own product suits this platform"
+    if (length := formula.extent(formula.summed)) > _LONGEST_FUSED_SUM[platform]:
+        return (
+            f"it suits sums of up to {_LONGEST_FUSED_SUM[platform]} terms, and these have {length}"
+        )
+    m, n, _ = find_geometry(formula).mnk
+    if platform == "cpu" and max(m, n) > _LARGEST_FUSED_ON_CPU:
+        return f"on a CPU it suits up to {_LARGEST_FUSED_ON_CPU} rows and columns"
     return ""
 
 

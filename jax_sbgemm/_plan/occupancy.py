@@ -7,21 +7,19 @@ from jax_sbgemm._plan.tiling import NONE, WARP, Tiling, ceil_divide, round_up
 
 _SCHEDULERS = 4
 _REGISTERS_PER_SCHEDULER = 512  # For each lane.
-_MOST_REGISTERS = 255
-_MOST_THREADS = 1536  # The least of any supported GPU.
+_FEWEST_REGISTERS, _MOST_REGISTERS = 64, 255
 _RESERVED_SHARED_BYTES = 1024
 
 
 def resident_blocks(tiling: Tiling, gpu: Gpu) -> int:
     """0 if not even one fits. The compiler is held to this count, so it must leave room."""
-    needed = registers(tiling)
+    needed = max(registers(tiling), _FEWEST_REGISTERS)
     if needed > _MOST_REGISTERS:
         return 0
     warps = _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // round_up(needed, 8))
     return min(
         warps // (tiling.threads // WARP),
         gpu.shared_bytes // (tiling.shared_bytes + _RESERVED_SHARED_BYTES),
-        _MOST_THREADS // tiling.threads,
     )
 
 
@@ -41,6 +39,6 @@ def registers(tiling: Tiling) -> int:
         loaded += count * ceil_divide(width, 4)
     if name in ("fma", "double"):
         loaded = max(loaded, (rows.held + columns.held) * min(depths.held, 2) * words)
-    addresses = 32 if tiling.block.kernel == "small" else 48
+    addresses = 40
     addresses += (rows, columns)[tiling.block.folded].held if tiling.block.folded != NONE else 0
     return engine.sums * words + loaded + addresses

@@ -1,51 +1,94 @@
-"""Estimates each route's time. Every threshold that `auto` goes by stands here."""
+"""Estimates each route's time on a GPU. The rates are an H100's, scaled by multiprocessors."""
 
 from __future__ import annotations
 
 import math
 
-from jax_sbgemm._plan import dtypes, precision
-from jax_sbgemm._plan.device import KNOWN_GPUS, Device, Gpu
-from jax_sbgemm._plan.formula import Formula
-from jax_sbgemm._plan.geometry import find_geometry, orient
+from jax_sbgemm._plan import blas, dtypes, precision
+from jax_sbgemm._plan.device import KNOWN_GPUS, Gpu
+from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._plan.geometry import Geometry, find_geometry, long_labels, orient
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import round_up
 
-LAUNCH_SECONDS = 2e-6
-# The longest sum that the fused form writes out term by term on a CPU.
-LONGEST_UNROLLED_SUM = 8
+_H100 = KNOWN_GPUS["sm_90"]
+
+# Seconds.
+_FUSED_LAUNCH, _FUSED_STEP = 2.5e-6, 3e-8
+_LIBRARY_LAUNCH = 5e-6
+
+# Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
+_FUSED_RATE = 3e12
+_LIBRARY_RATE = 2.55e13
+_DOUBLE_RATE = 2.85e13
+_INTEGER_RATE = 1e12
+_HALF_RATE, _MISALIGNED_HALF_RATE = 3.3e14, 6e13
+_TF32_RATE, _MISALIGNED_TF32_RATE = 1.6e14, 8e13
+
+# Times the memory floor, at best.
+_FUSED_TRAFFIC, _LIBRARY_TRAFFIC = 1.15, 1.04
 
 
-def estimate_seconds(route: str, formula: Formula, device: Device) -> float:
-    formula = orient(formula)
-    if device.platform != "cuda":
-        return _cpu_seconds(route, formula)
-    gpu = device.gpu or KNOWN_GPUS["sm_90"]
+def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
+    formula, gpu = orient(formula), gpu or _H100
     if route == "kernel":
         return best_tiling(formula, gpu)[1]
-    return _library_seconds(route, formula, gpu)
+    geometry = find_geometry(formula)
+    floor = _bytes(*formula.operands, formula.result) / gpu.bandwidth
+    speed = gpu.multiprocessors * gpu.clock / (_H100.multiprocessors * _H100.clock)
+    speed /= 4 if dtypes.is_complex(formula.accumulator) else 1
+    speed /= gpu.double_slowdown / 2 if dtypes.is_double(formula.accumulator) else 1
+    if route == "fused":
+        computing = formula.extent(formula.labels + formula.summed) / _FUSED_RATE / speed
+        waiting = _FUSED_LAUNCH + _FUSED_STEP * formula.extent(formula.summed)
+        return waiting + _FUSED_TRAFFIC * floor + computing
+
+    m, n, k = geometry.mnk
+    k *= geometry.extent(*geometry.summed)
+    padded = geometry.extent(*geometry.batch) * round_up(m, 64) * round_up(n, 64) * round_up(k, 16)
+    computing = padded / _library_rate(geometry) / speed
+    multiplying = (computing**4 + (_LIBRARY_TRAFFIC * floor) ** 4) ** 0.25
+    launches, copied = _extra_work(route, formula)
+    return launches * _LIBRARY_LAUNCH + multiplying + copied / gpu.bandwidth
 
 
-def _moved_bytes(formula: Formula) -> int:
-    operands = (*formula.operands, formula.result)
+def _bytes(*operands: Operand) -> int:
     return sum(math.prod(each.value.shape) * each.value.dtype.itemsize for each in operands)
 
 
-def _cpu_seconds(route: str, formula: Formula) -> float:
-    m, n, _ = find_geometry(formula).mnk
-    tiny = formula.extent(formula.summed) <= LONGEST_UNROLLED_SUM and max(m, n) <= 8
-    return 1.0 if route == "xla" else 0.5 if tiny else 2.0
+def _library_rate(geometry: Geometry) -> float:
+    formula = geometry.formula
+    factors = formula.terms[0].factors
+    aligned = all(
+        each.value.shape[-1] * each.value.dtype.itemsize % 16 == 0
+        for each in (*factors, formula.result)
+        if each.labels
+    )
+    if dtypes.is_integer(formula.accumulator):
+        return _INTEGER_RATE
+    if dtypes.is_double(formula.accumulator):
+        return _DOUBLE_RATE
+    if all(dtypes.is_half(factor.value.dtype) for factor in factors):
+        return _HALF_RATE if aligned else _MISALIGNED_HALF_RATE
+    if precision.permits_tf32(formula):
+        return _TF32_RATE if aligned else _MISALIGNED_TF32_RATE
+    return _LIBRARY_RATE
 
 
-def _library_seconds(route: str, formula: Formula, gpu: Gpu) -> float:
-    m, n, k = find_geometry(formula).mnk
-    floor = _moved_bytes(formula) / gpu.bandwidth
-    products = formula.extent(formula.labels + formula.summed) / (m * n * k)
-    if route == "fused":
-        return LAUNCH_SECONDS + 1.1 * floor + products * m * n * k / 3e12
-    half = all(dtypes.is_half(factor.value.dtype) for factor in formula.terms[0].factors)
-    rate = 3e14 if half else 1.5e14 if precision.permits_tf32(formula) else 2.5e13
-    rate /= 4 if dtypes.is_complex(formula.accumulator) else 1
-    rate /= 20 if dtypes.is_integer(formula.accumulator) else 1
-    padded = products * round_up(m, 32) * round_up(n, 32) * round_up(k, 16)
-    return 2 * LAUNCH_SECONDS + max(1.05 * floor, padded / rate) * (1.1 if route == "xla" else 1)
+def _extra_work(route: str, formula: Formula) -> tuple[int, float]:
+    """The launches, and the bytes moved around the product itself.
+
+    XLA calls cuBLAS too, and needs much the same copies. But it also tries kernels of its own and
+    fuses with its neighbours, so it wins a tie.
+    """
+    call = blas.fit(formula)
+    factors = zip(formula.terms[0].factors, (call.a, call.b), strict=True)
+    copies = [2 * _bytes(factor) for factor, fit in factors if fit.copied or formula.is_weighted]
+    result = _bytes(formula.result)
+    widened = formula.accumulator.itemsize / formula.dtype.itemsize
+    if not call.complete or (route == "xla" and widened > 1):
+        copies.append(2 * widened * result)
+    elif formula.addend or call.labels != long_labels(formula, formula.labels):
+        copies.append(2 * result)
+    calls = formula.extent("".join(call.axes[4:])) if route == "cublas" else 1
+    return calls + len(copies), sum(copies) + (route == "cublas")

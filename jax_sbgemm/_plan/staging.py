@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 from jax_sbgemm._plan.tiling import (
     GROUP,
+    LINE_BYTES,
     NONE,
+    SECTOR_BYTES,
     Block,
     Buffer,
     Dimension,
@@ -19,7 +21,6 @@ from jax_sbgemm._plan.tiling import (
 
 _WIDEST_COPY = 16
 _NARROWEST_ASYNC_COPY = 4
-_REQUEST_BYTES = 128
 
 
 def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: bool) -> Layout:
@@ -34,13 +35,15 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: b
     axes = [NONE] * (3 - len(spanned)) + spanned
     sizes = [1 if axis == NONE else block.sizes[axis] for axis in axes]
     dense = [sizes[1] * sizes[2], sizes[2], 1]
+    line_strides = strides[axes[0]] * (axes[0] != NONE), strides[axes[1]] * (axes[1] != NONE)
 
     def layout(pitches: list[int], copy_bytes: int, vector_bytes: int, **kind: bool) -> Layout:
         outer, middle, inner = (
             Dimension(axis, size, 0 if axis == NONE else pitch)
             for axis, size, pitch in zip(axes, sizes, pitches, strict=True)
         )
-        return Layout((outer, middle, inner), item, copy_bytes, vector_bytes // item, **kind)
+        dimensions, vector = (outer, middle, inner), vector_bytes // item
+        return Layout(dimensions, item, copy_bytes, vector, strides=line_strides, **kind)
 
     line_alignment = math.gcd(_WIDEST_COPY, sizes[2] * item)
     if not spanned or strides[axes[2]] != 1:
@@ -51,26 +54,27 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: b
         for axis, stride in enumerate(strides)
         if axis > GROUP or not block.whole[axis]
     )
-    start_alignment = math.gcd(_WIDEST_COPY, math.gcd(*tile_steps) * item)
+    start_alignment = math.gcd(SECTOR_BYTES, math.gcd(*tile_steps) * item)
     is_dense = all(
         axis == NONE or strides[axis] == pitch for axis, pitch in zip(axes, dense, strict=True)
     )
     if is_dense and all(block.whole[axis] for axis in spanned[1:]):
         vector_bytes = math.gcd(line_alignment, start_alignment)
-        skewed = start_alignment < _WIDEST_COPY
+        skewed = start_alignment < SECTOR_BYTES
         return layout(dense, _WIDEST_COPY, vector_bytes, flat=True, skewed=skewed)
 
-    line_strides = [0 if axis == NONE else strides[axis] for axis in axes[:2]]
     alignment = math.gcd(
         start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
     )
     if alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
         return layout(dense, alignment, line_alignment, flat=False, skewed=False)
 
-    # Each pitch leaves room for the skew, and equals its stride modulo the copy's width.
-    width = _WIDEST_COPY // item
-    middle = round_up(sizes[2] + width - 1, width) + line_strides[1] % width
-    outer = round_up(sizes[1] * middle, width) + line_strides[0] % width
+    # Each pitch leaves room for the skew, and equals its stride modulo a sector.
+    width, sector = _WIDEST_COPY // item, SECTOR_BYTES // item
+    middle = round_up(sizes[2] + width - 1, width)
+    middle += (line_strides[1] - middle) % sector
+    outer = round_up(sizes[1] * middle, width)
+    outer += (line_strides[0] - outer) % sector
     return layout([outer, middle, 1], _WIDEST_COPY, alignment, flat=False, skewed=True)
 
 
@@ -102,4 +106,13 @@ def pieces(layout: Layout) -> int:
         run *= middle.size
         run *= outer.size if outer.pitch in (0, run) else 1
     run_bytes = run * layout.item_bytes
-    return layout.elements // run * ceil_divide(run_bytes + 16 * layout.skewed, _REQUEST_BYTES)
+    return layout.elements // run * ceil_divide(run_bytes + 16 * layout.skewed, LINE_BYTES)
+
+
+def split_sectors(layout: Layout) -> float:
+    """How many sectors land across two of shared memory's, and so are fetched twice."""
+    pairs = zip(layout.dimensions, layout.strides, strict=False)
+    drifts = any((each.pitch - stride) * layout.item_bytes % SECTOR_BYTES for each, stride in pairs)
+    if not drifts or layout.copy_bytes < _WIDEST_COPY:
+        return 0
+    return layout.elements * layout.item_bytes / SECTOR_BYTES / 2

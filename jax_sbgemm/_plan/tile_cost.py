@@ -10,43 +10,45 @@ from typing import NamedTuple
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.banks import accesses, wavefronts
 from jax_sbgemm._plan.device import Gpu
-from jax_sbgemm._plan.staging import pieces
-from jax_sbgemm._plan.tiling import DEPTH, NONE, STREAMED, WARP, Tiling, ceil_divide
+from jax_sbgemm._plan.staging import pieces, split_sectors
+from jax_sbgemm._plan.tiling import DEPTH, NONE, SECTOR_BYTES, STREAMED, WARP, Tiling, ceil_divide
 
 
 class Costs(NamedTuple):
     """In cycles of one multiprocessor, fitted to an H100: see docs/architecture.md."""
 
-    launch: float = 3000
+    launch: float = 5120
     second_launch: float = 6000
     # Of issuing one warp instruction: with enough warps, and for a warp on its own.
-    issue: float = 0.27
-    lone_issue: float = 2.0
+    issue: float = 0.233
+    lone_issue: float = 2.04
     # Of the units that multiply, for one warp instruction.
-    fma: float = 0.25
-    slow_fma: float = 0.5
-    mma: float = 1.5
-    double_mma: float = 8
-    packing: float = 0.5
-    wavefront: float = 1
+    fma: float = 0.2
+    slow_fma: float = 0.486
+    mma: float = 2.5
+    double_mma: float = 8.77
+    packing: float = 0.481
+    wavefront: float = 0.8
     # Of the path to the L2 cache.
-    request: float = 2
-    byte: float = 0.02
-    first_wait: float = 2000
-    later_wait: float = 1400
-    barrier: float = 60
+    request: float = 0.8
+    byte: float = 0.0225
+    split_sector: float = 1
+    partial_write: float = 2
+    first_wait: float = 1300
+    later_wait: float = 1450
+    barrier: float = 108
     # Instructions beside the products and their loads.
-    start: float = 80
-    turn: float = 60
-    task: float = 25
-    result: float = 2
-    flat_copy: float = 4
-    line_copy: float = 7
-    skewed_copy: float = 12
-    skewed_store: float = 30
+    start: float = 30
+    turn: float = 150
+    task: float = 10
+    result: float = 2.89
+    flat_copy: float = 5.2
+    line_copy: float = 14
+    skewed_copy: float = 25
+    skewed_store: float = 100
     # The exponents with which limits add up; the larger, the better they overlap.
-    core_overlap: float = 3
-    overlap: float = 4
+    core_overlap: float = 2.17
+    overlap: float = 2.9
 
 
 COSTS = Costs()
@@ -149,6 +151,10 @@ def _copy(tiling: Tiling, role: str, costs: Costs) -> _Work:
     if layout.skewed and not layout.flat:
         each = costs.skewed_store if role == "D" else costs.skewed_copy
     traffic = pieces(layout) * costs.request + lines * line_bytes * costs.byte
+    if role != "D":
+        traffic += split_sectors(layout) * costs.split_sector
+    elif not layout.flat and layout.strides[1] * layout.item_bytes % SECTOR_BYTES:
+        traffic += lines * costs.partial_write
     return _Work(copies * each, wavefronts=copies * max(2, layout.copy_bytes / 4), traffic=traffic)
 
 

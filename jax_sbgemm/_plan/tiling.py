@@ -14,6 +14,8 @@ from jax_sbgemm._plan.geometry import Geometry
 
 NONE, ROW, COLUMN, DEPTH, GROUP, PART = range(-1, 5)
 WARP = 32
+SECTOR_BYTES = 32
+LINE_BYTES = 128  # Of the caches, and of one pass over the banks of shared memory.
 
 
 def ceil_divide(x: int, y: int) -> int:
@@ -135,6 +137,7 @@ class Layout(NamedTuple):
     vector: int
     flat: bool
     skewed: bool
+    strides: tuple[int, int]  # Of the outer and middle dimensions, in global memory.
 
     @property
     def elements(self) -> int:
@@ -143,7 +146,7 @@ class Layout(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         elements = max(1, *(dimension.size * dimension.pitch for dimension in self.dimensions))
-        return round_up(elements * self.item_bytes, 16) + 16 * self.skewed
+        return round_up(elements * self.item_bytes + SECTOR_BYTES * self.skewed, LINE_BYTES)
 
     def pitch(self, axis: int) -> int:
         return sum(dimension.pitch for dimension in self.dimensions if dimension.axis == axis)

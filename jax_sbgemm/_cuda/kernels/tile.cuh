@@ -20,7 +20,7 @@ class Tile {
       measure<2, layout.inner>(arguments, position);
       aligned_ = is_aligned_as_planned(buffer.data);
       shared_ = reinterpret_cast<T*>(memory + layout.offset);
-      if (layout.skewed && aligned_) shared_ += skew(global_);
+      if (layout.skewed && aligned_) shared_ += reinterpret_cast<u64>(global_) % sector / size;
     }
   }
 
@@ -48,6 +48,8 @@ class Tile {
 
  private:
   static constexpr int size = sizeof(T);
+  // A sector that lands across two of shared memory's is fetched twice.
+  static constexpr int sector = 32;
   static constexpr int planned_width = layout.copy_bytes / size;
   static constexpr u32 inner_size = layout.inner.size, middle_size = layout.middle.size;
   static constexpr int elements = layout.outer.size * middle_size * inner_size;
