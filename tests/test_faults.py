@@ -155,3 +155,12 @@ def test_scalars_are_not_frozen_into_a_loop(route):
 
     d, _ = jax.lax.scan(step, jnp.zeros((3, 4, 4), "float32"), alphas)
     assert_gemm(d, a, b, alpha=6 * alphas.sum(), unit=1e-5)
+
+
+@pytest.mark.parametrize("route", ["auto", "xla", "fused"])
+@pytest.mark.parametrize("k", [3, 12])
+def test_mapped_matvecs_that_feed_a_sum(route, k):
+    """On a CPU, jaxlib 0.10.2 gets the last of these wrong when they are written with `@`."""
+    a, x = operands("float64", k, 16_385, k, "NT")
+    squares = jax.jit(jax.vmap(lambda v: jnp.sum(sb.gemm(a, v, route=route) ** 2)))(x)
+    np.testing.assert_allclose(squares, ((x @ a.T) ** 2).sum(1))

@@ -1,5 +1,6 @@
 """The kernels' real source: run, under sanitizers where it is emulated, and compiled by NVRTC."""
 
+import itertools
 import re
 
 import emulation
@@ -8,6 +9,7 @@ from variants import VARIANTS
 
 from jax_sbgemm._cuda import compiler, source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
+from jax_sbgemm._plan.tiling import NONE
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=str)
 
@@ -41,3 +43,18 @@ def test_compiles_without_spills(variant, cuda, capability):
     cubin, log = Nvrtc([cuda]).compile(stub, source.headers(), options)
     assert cubin.startswith(b"\x7fELF")
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
+
+
+def test_the_variants_reach_every_path():
+    tilings = [variant.tiling() for variant in VARIANTS]
+    kernels = {(each.block.kernel, each.engine.name) for each in tilings}
+    assert kernels == set(itertools.product(("small", "deep"), ("fma", "float", "double", "limb")))
+    for fetched in (True, False):
+        layouts = [each.layouts[role] for each in tilings for role in ("AB" if fetched else "D")]
+        assert len({(layout.flat, layout.skewed) for layout in layouts}) == 4
+    for kernel in ("small", "deep"):
+        assert any(each.block.folded != NONE for each in tilings if each.block.kernel == kernel)
+    assert any(each.engine.name == "fma" and each.engine.depths.threads > 1 for each in tilings)
+    assert any(each.members_interleave for each in tilings)
+    assert any(each.slices > 1 and each.parts > 1 and each.call.group_is_summed for each in tilings)
+    assert any("Weight" in each.layouts for each in tilings)

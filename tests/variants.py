@@ -115,6 +115,7 @@ VARIANTS = [
     Variant("bfloat16", "xmk,xkn->xmn", "x1 m73 n51 k1243"),
     Variant("int8", "xkm,xnk->xmn", "x1 m41 n35 k2301"),
     Variant("int64", "mk,kn->mn", "m32 n32 k330"),
+    Variant("float16", "mk,kn->mn", "m70 n301 k24"),
     # Sums over the batch.
     Variant("float32", "xmn,xkn->mk", "x9001 m3 n3 k3"),
     Variant("complex64", "xmk,xmn,x->kn", "x301 m5 n4 k3"),

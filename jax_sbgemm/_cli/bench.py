@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import functools
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -38,8 +37,8 @@ class Measurement:
     wrong: list[str]
 
     def auto_over_best(self, names: Sequence[str]) -> float:
-        right = (name for name in names if name in self.seconds and name not in self.wrong)
-        return self.seconds["auto"] / min(map(self.seconds.__getitem__, right), default=math.nan)
+        best = min(seconds for name, seconds in self.seconds.items() if name in names)
+        return self.seconds["auto"] / best
 
     def row(self) -> dict[str, Any]:
         ratios = {name: seconds / self.floor_seconds for name, seconds in self.seconds.items()}
@@ -78,7 +77,7 @@ def run(chosen: Sequence[Case], megabytes: int | None, csv_path: Path | None) ->
         ratios = np.array([each.auto_over_best(names) for each in measurements])
         print(
             f"auto is within 1.05x of the best {kind} on {np.sum(ratios <= 1.05)} of {len(ratios)} "
-            f"cases, and at worst {np.nanmax(ratios):.2f}x."
+            f"cases, and at worst {ratios.max():.2f}x."
         )
     failed = [str(each.case) for each in measurements if set(each.wrong) & set(OURS)]
     if failed:

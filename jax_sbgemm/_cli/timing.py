@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 
-_ROUNDS = 3
+_ROUNDS = 4  # The first one warms up, and finds how many calls fill a turn.
 _SECONDS_PER_TURN = 0.02
-_MOST_CALLS_PER_TURN = 200
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,11 @@ class Timed:
 
 def time_in_turns(functions: Mapping[str, Timed]) -> dict[str, float]:
     """Each function's best mean over back-to-back calls."""
-    calls = {}
-    for name, timed in functions.items():
-        timed.mean_seconds(1)
-        fitting = int(_SECONDS_PER_TURN / timed.mean_seconds(1))
-        calls[name] = max(1, min(fitting, _MOST_CALLS_PER_TURN))
-    best = dict.fromkeys(functions, math.inf)
+    best = {name: timed.mean_seconds(1) for name, timed in functions.items()}
     for round_ in range(_ROUNDS):
         # Each follows a different one in turn, since a hot GPU slows whatever comes next.
         for name in random.Random(round_).sample(list(functions), len(functions)):
-            best[name] = min(best[name], functions[name].mean_seconds(calls[name]))
+            # Turns of equal length, so that starting and waiting weigh the same on all.
+            calls = math.ceil(_SECONDS_PER_TURN / best[name])
+            best[name] = min(best[name], functions[name].mean_seconds(calls))
     return best

@@ -38,7 +38,8 @@ def choose(formula: Formula, device: Device) -> Choice:
                 f"route={formula.route!r} cannot run this product: {refusal}. "
                 "Use route='auto' to take one that can."
             )
-        return _choice(formula.route, "asked for by name", refusals, "not asked for")
+        reason = "asked for by name" + _detail(formula.route, formula, device)
+        return _choice(formula.route, reason, refusals, "not asked for")
     if any(not isinstance(size, int) for size in formula.sizes.values()):
         return _choice("xla", "the shapes are symbolic", refusals, "needs known shapes")
     if not has_product(formula):
@@ -56,10 +57,13 @@ def choose(formula: Formula, device: Device) -> Choice:
     best = min(seconds, key=seconds.__getitem__)
     for route in seconds:
         objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
-    reason = "estimated fastest"
-    if best == "kernel" and device.gpu:
-        reason += f": {best_tiling(orient(formula), device.gpu)[0]}"
-    return _choice(best, reason, objections, "")
+    return _choice(best, "estimated fastest" + _detail(best, formula, device), objections, "")
+
+
+def _detail(route: str, formula: Formula, device: Device) -> str:
+    if route == "kernel" and device.gpu and has_product(formula):
+        return f": {best_tiling(orient(formula), device.gpu)[0]}"
+    return ""
 
 
 def has_product(formula: Formula) -> bool:

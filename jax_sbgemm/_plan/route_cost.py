@@ -19,11 +19,14 @@ _LIBRARY_LAUNCH = 5e-6
 
 # Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
 _FUSED_RATE = 3e12
-_LIBRARY_RATE = 2.55e13
-_DOUBLE_RATE = 2.85e13
+_SINGLE_RATE, _MISALIGNED_SINGLE_RATE = 2.7e13, 2.35e13
+_DOUBLE_RATE = 3.05e13
 _INTEGER_RATE = 1e12
-_HALF_RATE, _MISALIGNED_HALF_RATE = 3.3e14, 6e13
-_TF32_RATE, _MISALIGNED_TF32_RATE = 1.6e14, 8e13
+_HALF_RATE, _MISALIGNED_HALF_RATE = 3.5e14, 6.8e13
+_TF32_RATE, _MISALIGNED_TF32_RATE = 1.7e14, 4.2e13
+
+# The libraries work in tiles, and starting and finishing one takes as long as this much more k.
+_TILE, _DEPTH_OF_OVERHEAD = 64, 32
 
 # Times the memory floor, at best.
 _FUSED_TRAFFIC, _LIBRARY_TRAFFIC = 1.15, 1.04
@@ -45,7 +48,8 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
 
     m, n, k = geometry.mnk
     k *= geometry.extent(*geometry.summed)
-    padded = geometry.extent(*geometry.batch) * round_up(m, 64) * round_up(n, 64) * round_up(k, 16)
+    results = geometry.extent(*geometry.batch) * round_up(m, _TILE) * round_up(n, _TILE)
+    padded = results * (k + _DEPTH_OF_OVERHEAD)
     computing = padded / _library_rate(geometry) / speed
     multiplying = (computing**4 + (_LIBRARY_TRAFFIC * floor) ** 4) ** 0.25
     launches, copied = _extra_work(route, formula)
@@ -72,7 +76,7 @@ def _library_rate(geometry: Geometry) -> float:
         return _HALF_RATE if aligned else _MISALIGNED_HALF_RATE
     if precision.permits_tf32(formula):
         return _TF32_RATE if aligned else _MISALIGNED_TF32_RATE
-    return _LIBRARY_RATE
+    return _SINGLE_RATE if aligned else _MISALIGNED_SINGLE_RATE
 
 
 def _extra_work(route: str, formula: Formula) -> tuple[int, float]:

@@ -17,38 +17,38 @@ from jax_sbgemm._plan.tiling import DEPTH, NONE, SECTOR_BYTES, STREAMED, WARP, T
 class Costs(NamedTuple):
     """In cycles of one multiprocessor, fitted to an H100: see docs/architecture.md."""
 
-    launch: float = 5120
+    launch: float = 3720
     second_launch: float = 6000
     # Of issuing one warp instruction: with enough warps, and for a warp on its own.
-    issue: float = 0.233
-    lone_issue: float = 2.04
+    issue: float = 0.184
+    lone_issue: float = 1.18
     # Of the units that multiply, for one warp instruction.
-    fma: float = 0.2
-    slow_fma: float = 0.486
-    mma: float = 2.5
-    double_mma: float = 8.77
-    packing: float = 0.481
-    wavefront: float = 0.8
+    fma: float = 0.219
+    slow_fma: float = 0.529
+    mma: float = 2.86
+    double_mma: float = 9.17
+    packing: float = 0.509
+    wavefront: float = 0.793
     # Of the path to the L2 cache.
-    request: float = 0.8
-    byte: float = 0.0225
-    split_sector: float = 1
-    partial_write: float = 2
-    first_wait: float = 1300
-    later_wait: float = 1450
-    barrier: float = 108
+    request: float = 1.77
+    byte: float = 0.0117
+    split_sector: float = 0.367
+    partial_write: float = 6.5
+    first_wait: float = 1800
+    later_wait: float = 1030
+    barrier: float = 636
     # Instructions beside the products and their loads.
-    start: float = 30
-    turn: float = 150
-    task: float = 10
-    result: float = 2.89
-    flat_copy: float = 5.2
-    line_copy: float = 14
-    skewed_copy: float = 25
-    skewed_store: float = 100
+    start: float = 19.3
+    turn: float = 365
+    task: float = 15.2
+    result: float = 6.68
+    flat_copy: float = 13.4
+    line_copy: float = 34.8
+    skewed_copy: float = 69.3
+    skewed_store: float = 415
     # The exponents with which limits add up; the larger, the better they overlap.
-    core_overlap: float = 2.17
-    overlap: float = 2.9
+    core_overlap: float = 2.76
+    overlap: float = 3.38
 
 
 COSTS = Costs()

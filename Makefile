@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+# With an NVIDIA driver, the CUDA extra that it supports.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard ffi_src/*) \
+	$(shell find jax_sbgemm -name '*.py' -o -name '*.cuh')
+
+.PHONY: demo test
+
+demo: $(VENV)/installed
+	$(VENV)/bin/sbgemm demo
+
+test: $(VENV)/installed-for-tests
+	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=8
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(SOURCES) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet '.$(if $(CUDA),[$(CUDA)])'
+	touch $@
+
+$(VENV)/installed-for-tests: $(SOURCES) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet '.[test,$(or $(CUDA),test-no-gpu)]'
+	touch $@ $(VENV)/installed

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# On a machine with an NVIDIA GPU and no network: builds the wheel, runs the suite against it over
+# every route with skips as failures, then runs every kernel variant under compute-sanitizer.
+# The Python on PATH needs the package's build, run-time and test dependencies.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=$(mktemp -d)
+trap 'rm -r "$work"' EXIT
+
+python -m pip wheel --quiet --no-index --no-deps --no-build-isolation --wheel-dir "$work" .
+python -m pip install --quiet --no-index --no-deps --target "$work/site" "$work"/*.whl
+export PYTHONPATH="$work/site" PYTHONSAFEPATH=1
+
+python -m jax_sbgemm doctor
+python -m pytest --require-gpu --numprocesses=auto --quiet "$@"
+
+# An allocation for each buffer, so that memcheck sees where one ends.
+export XLA_PYTHON_CLIENT_ALLOCATOR=platform
+for tool in memcheck racecheck; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+    --kernel-name kernel_name=sbgemm --target-processes all \
+    python -m pytest --require-gpu --numprocesses=4 --quiet tests/test_kernels.py -k test_values
+done

@@ -1,0 +1,87 @@
+"""The `sbgemm` command."""
+
+import csv
+
+import numpy as np
+import pytest
+from oracle import operands
+
+from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites
+from jax_sbgemm._cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(bench, "default_bytes", lambda: 300_000)
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert "jnp.matmul ms" in output and "WRONG" not in output
+
+
+def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
+    gemm = demo.gemm
+    monkeypatch.setattr(demo, "gemm", lambda *x, **options: gemm(*x, **options) * 1.001)
+    assert main(["demo"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_doctor_passes_with_or_without_a_gpu(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(name in output for name in ("JAX", "driver", "cuBLAS", "NVRTC", "kernel cache"))
+    assert output.count("agrees with NumPy") == (2 if "sees no NVIDIA GPU" in output else 4)
+
+
+def test_bench_writes_every_contender(tmp_path, capsys):
+    path = tmp_path / "results.csv"
+    assert main(["bench", "c64:2x3x4:NC:axpy", "u8:5:sharedA:batch=7", "--csv", str(path)]) == 0
+    first, second = csv.DictReader(path.read_text().splitlines())
+    assert (first["case"], second["case"], second["batch"]) == (
+        "c64:2x3x4:NC:axpy",
+        "u8:5x5x5:sharedA",
+        "7",
+    )
+    for row in (first, second):
+        assert all(float(row[name]) > 0 for name in ("auto", "xla", "jnp.matmul", "multiply_sum"))
+        assert not row["wrong"]
+    assert "Time over the memory floor" in capsys.readouterr().out
+
+
+def test_bench_fails_on_a_wrong_result(monkeypatch, capsys):
+    gemm = contenders.gemm
+    monkeypatch.setattr(contenders, "gemm", lambda *x, **options: gemm(*x, **options).at[-1].add(1))
+    assert main(["bench", "i32:3"]) == 1
+    assert "Wrong results at i32:3x3x3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["f33:4"], "must start with one of f16"),
+        (["f32:4x4"], "needs sizes above 0"),
+        (["f32:0"], "needs sizes above 0"),
+        (["f32:4:XY"], "unknown option 'XY'"),
+        (["--megabytes", "0"], "whole number above 0"),
+        (["--csv", "/no/such/folder/x.csv"], "cannot write a file"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_a_sweep_is_seeded_and_its_cases_can_be_named():
+    drawn = suites.sweep(50, seed=3)
+    assert drawn == suites.sweep(50, seed=3) != suites.sweep(50, seed=4)
+    assert [cases.parse(f"{case}:batch={case.batch}") for case in drawn] == drawn
+
+
+def test_the_check_tells_tf32_from_full_precision():
+    a, b = operands("float32", 16, 16, 16)
+    rounded = (a.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    assert reference.agrees(a @ b, a, b)
+    assert not reference.agrees(rounded @ b, a, b)

@@ -1,0 +1,185 @@
+"""Importing is harmless, and a missing or broken library costs a route and one warning."""
+
+import ast
+import doctest
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from oracle import assert_gemm, operands
+
+import jax_sbgemm as sb
+from jax_sbgemm import _compat
+from jax_sbgemm._cli.main import main
+from jax_sbgemm._cuda import compiler, libraries, runtime
+from jax_sbgemm._cuda.nvrtc import Nvrtc
+from jax_sbgemm._plan.device import KNOWN_GPUS
+from jax_sbgemm._routes import machine
+
+PACKAGE = Path(sb.__file__).parent
+
+
+def test_import_starts_no_backend_and_changes_no_setting():
+    program = """
+import sys, jax
+from jax._src import xla_bridge
+from jax._src.interpreters import mlir
+settings, rules = dict(jax.config.values), dict(mlir._lowerings)
+import jax_sbgemm
+assert not xla_bridge.backends_are_initialized()
+assert jax.config.values == settings
+assert all(mlir._lowerings[primitive] is rule for primitive, rule in rules.items())
+assert "jax_sbgemm._native" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+MAY_IMPORT = {
+    "_plan": set(),
+    "_cuda": {"_plan", "_compat", "jax"},
+    "_routes": {"_plan", "_cuda", "_compat", "jax"},
+    "_primitive": {"_plan", "_routes", "_compat", "jax"},
+    "_api": {"_plan", "_routes", "_primitive", "_compat", "jax"},
+    "_cli": {"_plan", "_cuda", "_routes", "_api", "_compat", "jax"},
+}
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_run_one_way(layer):
+    imported = []
+    for file in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported += [(prefix + alias.name).split(".") for alias in node.names]
+    ours = {parts[1] for parts in imported if parts[0] == "jax_sbgemm"}
+    of_jax = {parts[0] for parts in imported if parts[0] == "jax"}
+    assert layer in ours
+    assert ours | of_jax <= MAY_IMPORT[layer] | {layer}
+    assert not [parts for parts in imported if parts[:2] == ["jax", "_src"]]
+
+
+@pytest.mark.parametrize("name", sb.__all__)
+def test_docstring_examples(name):
+    (examples,) = doctest.DocTestFinder(recurse=False).find(getattr(sb, name), name, globs={})
+    outcome = doctest.DocTestRunner().run(examples)
+    assert outcome.attempted and not outcome.failed
+
+
+def test_the_native_module_links_no_cuda_library():
+    linked = subprocess.check_output(["ldd", runtime.native_module().__file__], text=True)
+    assert "libc.so" in linked
+    assert "libcu" not in linked and "nvrtc" not in linked
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("majors", [(12,), (13,), (99, 13, 12)])
+def test_the_loader_takes_the_cuda_that_it_is_asked_for(majors):
+    assert Nvrtc(majors).version.startswith(f"{min(majors[:2])}.")
+
+
+@pytest.fixture
+def gpu_machine(emulator, monkeypatch, fresh_caches):
+    """The real `runtime` and `machine`, on a machine whose driver and cuBLAS are stand-ins."""
+    cached = (runtime.prepare, runtime.native_module, runtime.nvrtc, compiler.cubin)
+    monkeypatch.setattr(libraries, "DRIVER", str(emulator.stand_ins))
+    monkeypatch.setattr(runtime, "cublas", lambda: (emulator.stand_ins, "0"))
+    monkeypatch.setattr(runtime, "gpu", lambda: KNOWN_GPUS["sm_90"])
+    monkeypatch.setattr(machine, "_lost", {})
+    monkeypatch.setattr(machine, "_warned", set())
+    for function in cached:
+        function.cache_clear()
+    yield
+    for function in cached:
+        function.cache_clear()
+
+
+def lower_for_cuda(dtype, size, **options):
+    a = jax.ShapeDtypeStruct((20_000, size, size), dtype)
+    traced = jax.jit(lambda a: sb.gemm(a, a, **options)).trace(a)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def no_nvrtc(monkeypatch):
+    monkeypatch.setattr(_compat, "cuda_majors", lambda: (99,))
+
+
+def nvrtc_too_old_for_the_gpu(monkeypatch):
+    monkeypatch.setattr(compiler, "options", lambda _: ["--gpu-architecture=sm_990"])
+
+
+def cublas_lacking_a_symbol(monkeypatch):
+    monkeypatch.setattr(runtime, "cublas", lambda: ("libm.so.6", "0"))
+
+
+def corrupt_driver(monkeypatch):
+    monkeypatch.setattr(libraries, "DRIVER", __file__)
+
+
+def older_jaxlib(monkeypatch):
+    monkeypatch.setattr(_compat, "ffi_version", lambda: (0, 1))
+
+
+def no_native_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_sbgemm._native", None)
+
+
+FAULTS = [
+    (no_nvrtc, ["kernel"], r"libnvrtc\.so\.99 was not found; run `pip install"),
+    (nvrtc_too_old_for_the_gpu, ["kernel"], "NVRTC_ERROR_INVALID_OPTION"),
+    (cublas_lacking_a_symbol, ["cublas"], "has no cublasGetStatusString"),
+    (corrupt_driver, ["kernel", "cublas"], "invalid ELF header"),
+    (older_jaxlib, ["kernel", "cublas"], "this jaxlib has 0.1; upgrade JAX"),
+    (no_native_module, ["kernel", "cublas"], "the native module does not load"),
+]
+
+
+@pytest.mark.no_gpu
+def test_a_whole_installation_lowers_to_both_handlers(gpu_machine):
+    assert runtime.KERNEL_TARGET in lower_for_cuda("int32", 16)
+    assert runtime.CUBLAS_TARGET in lower_for_cuda("bfloat16", 512)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("fault", "lost", "cause"), FAULTS)
+def test_a_fault_costs_its_routes_and_one_warning(gpu_machine, monkeypatch, fault, lost, cause):
+    monkeypatch.setenv("SBGEMM_CACHE_DIR", "/dev/null/unusable")
+    fault(monkeypatch)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        text = lower_for_cuda("int32", 16) + lower_for_cuda("bfloat16", 512)
+        text += lower_for_cuda("float64", 5)
+    assert len(caught) == 1
+    for route in ("kernel", "cublas"):
+        assert (f"jax_sbgemm_{route}" in text) == (route not in lost)
+    with pytest.raises(NotImplementedError, match=cause):
+        lower_for_cuda("float32", 7, route=lost[0])
+
+    a, b = operands("float32", 3, 3, 3, a_batch=(9,))
+    with warnings.catch_warnings(action="error"):
+        assert_gemm(sb.gemm(a, b), a, b)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    "fault", [nvrtc_too_old_for_the_gpu, cublas_lacking_a_symbol, older_jaxlib]
+)
+def test_doctor_fails_on_what_is_broken(gpu_machine, monkeypatch, capsys, fault):
+    describe = machine.describe
+    monkeypatch.setattr(machine, "describe", lambda _: describe("cuda"))
+    fault(monkeypatch)
+    assert main(["doctor"]) == 1
+    assert "route " in next(
+        line for line in reversed(capsys.readouterr().out.splitlines()) if "BROKEN" in line
+    )
+
+
+@pytest.mark.no_gpu
+def test_a_failed_launch_is_an_exception(native, monkeypatch):
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"5 3 4 4 4 false")
+    a = np.ones((2, 7, 1), np.float32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jax_sbgemm: could not launch a kernel"):
+        sb.gemm(a, a, transpose="NT", route="kernel").block_until_ready()

@@ -1,0 +1,91 @@
+"""What `auto` takes, as `explain` reports it."""
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_sbgemm as sb
+from jax_sbgemm._plan.device import KNOWN_GPUS
+
+
+def types(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def routes(f, *arguments, target="sm_90", **options):
+    return [plan.route for plan in sb.explain(f, target)(*arguments, **options)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "target", "expected"),
+    [
+        ("complex64", (10**6, 3, 3), "sm_90", "kernel"),
+        ("int32", (200, 512, 512), "sm_80", "kernel"),
+        ("bfloat16", (500, 1024, 1024), "sm_90", "cublas"),
+        ("float32", (10, 3, 3), "sm_90", "fused"),
+        ("bool", (10**6, 3, 3), "sm_90", "xla"),
+        ("complex64", (10**6, 3, 3), "cpu", "fused"),
+        ("float32", (100, 64, 64), "cpu", "xla"),
+    ],
+)
+def test_each_route_has_its_class(dtype, shape, target, expected):
+    assert routes(sb.gemm, *types(dtype, shape, shape), target=target) == [expected]
+
+
+def test_every_live_product_is_listed_after_vmap_and_grad():
+    def loss(a, b):
+        step = lambda x, _: (jax.vmap(sb.gemm)(x, b), None)  # noqa: E731
+        sb.gemm(a, a, route="xla")
+        return jax.lax.scan(step, a, length=3)[0].sum()
+
+    arguments = types("float64", (10**6, 3, 3), (10**6, 3, 3))
+    assert routes(loss, *arguments) == ["kernel"]
+    assert routes(jax.grad(loss, (0, 1)), *arguments) == ["kernel"] * 3
+
+
+def test_options_reach_the_function_as_they_are():
+    a = np.ones((4, 3, 2), np.int32)
+    (plan,) = sb.explain(sb.gemm)(a, a, transpose="NT", alpha=2.0, route="fused")
+    assert (plan.route, plan.reason) == ("fused", "asked for by name")
+
+
+def test_the_table_says_what_why_and_why_not():
+    plans = sb.explain(sb.gemm, "sm_90")(*types("int16", (10**6, 5, 6), (6, 7)))
+    for table in (repr(plans), str(plans), plans._repr_html_()):
+        for part in ("i16[1000000,5,6]", "kernel", "estimated fastest", "cuBLAS has no general"):
+            assert part in table
+    assert "<table>" in plans._repr_html_()
+    assert "no product" in repr(sb.explain(lambda x: x + 1)(np.ones(2)))
+
+
+def test_the_default_target_is_the_device_at_hand():
+    arguments = types("int32", (10**6, 16, 16), (10**6, 16, 16))
+    expected = "kernel" if jax.default_backend() == "gpu" else "xla"
+    assert routes(sb.gemm, *arguments, target=None) == [expected]
+
+
+def test_bad_use():
+    with pytest.raises(ValueError, match=r"target must be None or one of 'cpu', 'sm_80'.*'h100'"):
+        sb.explain(sb.gemm, "h100")
+    with pytest.raises(TypeError, match="explain takes a function"):
+        sb.explain(np.ones(2))
+    with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU"):
+        routes(sb.gemm, np.ones(2), np.ones(2), target="cpu", route="kernel")
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(oracle.FLOATS + oracle.INTEGERS),
+    st.lists(st.floats(0, 13).map(lambda bits: int(2**bits)), min_size=4, max_size=4),
+    st.sampled_from(oracle.OPS),
+    st.sampled_from(list(KNOWN_GPUS)),
+)
+def test_the_kernel_has_a_tiling_for_any_size(dtype, sizes, ops, target):
+    batch, m, n, k = sizes
+    a, b = (m, k) if ops[0] == "N" else (k, m), (k, n) if ops[1] == "N" else (n, k)
+    arguments = types(dtype, a if batch % 2 else (batch, *a), (batch, *b))
+    (plan,) = sb.explain(sb.gemm, target)(*arguments, transpose=ops, route="kernel")
+    assert " kernel on " in plan.reason
