@@ -183,3 +183,16 @@ def test_a_failed_launch_is_an_exception(native, monkeypatch):
     a = np.ones((2, 7, 1), np.float32)
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_sbgemm: could not launch a kernel"):
         sb.gemm(a, a, transpose="NT", route="kernel").block_until_ready()
+
+
+@pytest.mark.gpu
+def test_the_driver_describes_the_gpu():
+    gpu = runtime.gpu()
+    assert f"{gpu.capability / 10:.1f}" == jax.devices()[0].compute_capability
+    assert gpu.multiprocessors == jax.devices()[0].core_count
+    assert 5e8 < gpu.clock < 4e9 and 1e11 < gpu.bandwidth < 2e13
+    if known := KNOWN_GPUS.get(f"sm_{gpu.capability}"):
+        assert (gpu.shared_bytes, gpu.double_slowdown) == (
+            known.shared_bytes,
+            known.double_slowdown,
+        )

@@ -9,6 +9,7 @@ from variants import VARIANTS
 
 from jax_sbgemm._cuda import compiler, source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
+from jax_sbgemm._plan.device import KNOWN_GPUS
 from jax_sbgemm._plan.tiling import NONE
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=str)
@@ -38,9 +39,8 @@ def test_no_races(variant, native, emulator, monkeypatch):
 )
 @each_variant
 def test_compiles_without_spills(variant, cuda, capability):
-    stub = source.stub(variant.tiling(f"sm_{capability}"))
-    options = [*compiler.options(capability), "--ptxas-options=--verbose"]
-    cubin, log = Nvrtc([cuda]).compile(stub, source.headers(), options)
+    stub = source.stub(variant.tiling(KNOWN_GPUS[f"sm_{capability}"]))
+    cubin, log = compiler.compile_stub(Nvrtc([cuda]), stub, capability)
     assert cubin.startswith(b"\x7fELF")
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
 

@@ -11,13 +11,16 @@ import oracle
 from jax_sbgemm._plan.device import KNOWN_GPUS
 from jax_sbgemm._plan.formula import Formula, Operand, Term
 from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.tile_search import best_tiling
-from jax_sbgemm._primitive import evaluate
+from jax_sbgemm._plan.tile_search import best_tiling, finalists
+from jax_sbgemm._routes import kernel, machine
 
 
 @dataclasses.dataclass
 class Variant:
-    """`spec` is einsum's, with alpha's labels third. `c` adds `beta * c` with those labels."""
+    """`spec` is einsum's, with alpha's labels third. `c` adds `beta * c` with those labels.
+
+    `kernel` names the kernel to take, whichever the planner prefers.
+    """
 
     dtype: str
     spec: str
@@ -25,6 +28,7 @@ class Variant:
     c: str | None = None
     result: str | None = None
     precision: str = "highest"
+    kernel: str | None = None
 
     def __str__(self):
         return f"{self.dtype} {self.spec} {self.sizes}".replace(" ", "-")
@@ -46,13 +50,17 @@ class Variant:
             terms.append(Term((operand(self.c, dtype, 3),), operand("", accumulator, 4)))
         return Formula(tuple(terms), labels, dtype, accumulator, self.precision, "kernel")
 
-    def tiling(self, target="sm_90"):
-        return best_tiling(orient(self.formula().with_types()), KNOWN_GPUS[target])[0]
+    def tiling(self, gpu=KNOWN_GPUS["sm_90"]):
+        formula = orient(self.formula().with_types())
+        if self.kernel is None:
+            return best_tiling(formula, gpu)[0]
+        ranked = finalists(formula, gpu, count=60)
+        return next(each for each in ranked if each.block.kernel == self.kernel)
 
     def check(self):
-        formula = self.formula()
-        values = [operand.value for operand in formula.operands]
-        assert_formula(jax.jit(lambda *xs: evaluate(formula.with_values(xs)))(*values), formula)
+        formula, gpu = orient(self.formula()), machine.describe("cuda").gpu
+        run = jax.jit(lambda *xs: kernel.run(formula.with_values(xs), self.tiling(gpu), gpu))
+        assert_formula(run(*(operand.value for operand in formula.operands)), formula)
 
 
 def assert_formula(result, formula):
@@ -82,31 +90,32 @@ def assert_formula(result, formula):
 
 
 VARIANTS = [
-    # The small kernel on the FMA units.
+    # The small kernel.
     Variant("float32", "xmk,xkn->xmn", "x301 m3 n3 k3"),
-    Variant("float32", "xmk,xnk->xmn", "x5 m32 n32 k32"),
+    Variant("float32", "xmk,xnk->xmn", "x21 m8 n16 k32"),
     Variant("float64", "xmk,xkn,x->xmn", "x7 m12 n16 k14", c="xmn"),
     Variant("complex64", "xkm,xnk,->xmn", "x9 m16 n16 k16", c="n"),
     Variant("complex128", "mk,xkn->xmn", "x67 m3 n5 k2"),
     Variant("float16", "xmk,xkn->xmn", "x5 m3 n3 k3"),
     Variant("int8", "xkm,xkn->xmn", "x1100 m3 n2 k3"),
     Variant("float32", "xmk,xkn->xmn", "x5 m31 n29 k27"),
-    Variant("float32", "xk,xk->x", "x11 k700"),
+    Variant("float32", "xk,xk->x", "x11 k2700"),
     Variant("float32", "xmk,kn->xmn", "x1500 m2 n3 k3"),
     Variant("float32", "xymk,ykn,xy->xymn", "x37 y3 m3 n3 k3"),
     Variant("float64", "mkx,knx->mnx", "x70 m3 n4 k5", c="mnx"),
+    Variant("uint8", "mkx,knx->mnx", "x701 m3 n4 k5"),
     Variant("uint16", "mxk,kxn->xmn", "x9 m3 n5 k7"),
-    # The small kernel on the tensor cores.
     Variant("bfloat16", "xmk,xkn->xmn", "x5 m33 n33 k33"),
     Variant("float16", "xkm,xnk,x->xmn", "x5 m32 n32 k32", c="xmn"),
     Variant("int8", "xmk,xkn->xmn", "x3 m64 n64 k64", result="int32"),
     Variant("uint16", "xkm,xnk->xmn", "x3 m34 n42 k38"),
     Variant("int32", "xmk,xkn,->xmn", "x2 m32 n40 k64", c="xmn"),
-    Variant("complex64", "xmk,xkn->xmn", "x3 m32 n40 k48"),
+    Variant("complex64", "xmk,xkn->xmn", "x3 m32 n40 k48", kernel="small"),
+    Variant("float16", "mk,kn->mn", "m70 n301 k24"),
     # One factor shared by the group, whose members are dealt out as rows or columns.
     Variant("float32", "mk,xkn,x->xmn", "x150 m24 n2 k20", c="xmn"),
     Variant("int16", "xkm,kn->xmn", "x70 m5 n31 k29"),
-    Variant("float64", "mk,xkn->xmn", "x50 m60 n3 k400"),
+    Variant("float64", "mk,xkn->xmn", "x50 m60 n3 k400", kernel="deep"),
     # The deep kernel.
     Variant("float32", "xmk,xkn->xmn", "x150 m4 n4 k4100"),
     Variant("float64", "km,kn,->mn", "m8 n8 k20001", c="mn"),
@@ -115,7 +124,6 @@ VARIANTS = [
     Variant("bfloat16", "xmk,xkn->xmn", "x1 m73 n51 k1243"),
     Variant("int8", "xkm,xnk->xmn", "x1 m41 n35 k2301"),
     Variant("int64", "mk,kn->mn", "m32 n32 k330"),
-    Variant("float16", "mk,kn->mn", "m70 n301 k24"),
     # Sums over the batch.
     Variant("float32", "xmn,xkn->mk", "x9001 m3 n3 k3"),
     Variant("complex64", "xmk,xmn,x->kn", "x301 m5 n4 k3"),

@@ -39,6 +39,9 @@ def registers(tiling: Tiling) -> int:
         loaded += count * ceil_divide(width, 4)
     if name in ("fma", "double"):
         loaded = max(loaded, (rows.held + columns.held) * min(depths.held, 2) * words)
+    if name == "float" and tiling.block.kernel == "deep":
+        # Its short loop packs fragments as they arrive, and uses them up as it goes.
+        loaded = rows.held + columns.held
     addresses = 40
     addresses += (rows, columns)[tiling.block.folded].held if tiling.block.folded != NONE else 0
     return engine.sums * words + loaded + addresses

@@ -63,8 +63,9 @@ char* shared_memory() { return shared; }
 void synchronize_block() { pthread_barrier_wait(&whole_block); }
 
 void start_copy(void* to, const void* from, int valid, int bytes) {
-  Require((reinterpret_cast<size_t>(to) | (valid ? reinterpret_cast<size_t>(from) : 0)) % bytes == 0,
-          "a misaligned cp.async");
+  Require(
+      (reinterpret_cast<size_t>(to) | (valid ? reinterpret_cast<size_t>(from) : 0)) % bytes == 0,
+      "a misaligned cp.async");
   Require(valid >= 0 && valid <= bytes, "a cp.async of a bad size");
   // The hardware may also land it at once.
   std::memset(to, 0xff, bytes);

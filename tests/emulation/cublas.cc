@@ -81,7 +81,9 @@ int cublasSetWorkspace_v2(Handle* handle, void* workspace, size_t bytes) {
   return reinterpret_cast<uintptr_t>(workspace) % 256 == 0 && bytes >= 16 << 10 ? 0 : kInvalidValue;
 }
 
-int cublasSetPointerMode_v2(Handle*, int mode) { return mode == 0 || mode == 1 ? 0 : kInvalidValue; }
+int cublasSetPointerMode_v2(Handle*, int mode) {
+  return mode == 0 || mode == 1 ? 0 : kInvalidValue;
+}
 int cublasSetMathMode(Handle* handle, int mode) { return handle->math_mode = mode, 0; }
 
 int cublasGemmStridedBatchedEx_64(Handle* handle, int op_a, int op_b, int64_t m, int64_t n,

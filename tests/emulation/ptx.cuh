@@ -38,7 +38,8 @@ u32 shuffle_xor(u32 word, int distance) {
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64{high} << 32 | low;
   u32 result = 0;
-  for (int nth = 0; nth < 4; ++nth) result |= (bytes >> 8 * (selector >> 4 * nth & 7) & 255) << 8 * nth;
+  for (int nth = 0; nth < 4; ++nth)
+    result |= (bytes >> 8 * (selector >> 4 * nth & 7) & 255) << 8 * nth;
   return result;
 }
 
@@ -70,7 +71,8 @@ auto unpack(u64 bits, int nth) {
 template <class A, class B, class Sum, class Word>
 void mma(A, B, Sum (&d)[4], const Word (&a)[4], const Word (&b)[2]) {
   block::Message mine = {};
-  for (int nth = 0; nth < 6; ++nth) memcpy(&mine.word[nth], nth < 4 ? a + nth : b + nth - 4, sizeof(Word));
+  for (int nth = 0; nth < 6; ++nth)
+    memcpy(&mine.word[nth], nth < 4 ? a + nth : b + nth - 4, sizeof(Word));
   const block::Message* lanes = block::exchange(mine, 32);
   int group = thread_index() % 32 / 4, quad = thread_index() % 4;
   for (int nth = 0; nth < 4; ++nth) {

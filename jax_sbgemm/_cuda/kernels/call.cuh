@@ -21,7 +21,8 @@ template <int Axis>
 constexpr int dealt_size = tile_size<Axis> * (Axis == plan::folded ? tile_size<GROUP> : 1);
 
 // The members that have workers of their own.
-constexpr u32 separate_members = plan::group_is_summed || plan::folded != NONE ? 1 : tile_size<GROUP>;
+constexpr u32 separate_members =
+    plan::group_is_summed || plan::folded != NONE ? 1 : tile_size<GROUP>;
 
 template <int Axis>
 INLINE u32 tiles_along(const Arguments& arguments) {

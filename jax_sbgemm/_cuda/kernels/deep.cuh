@@ -36,8 +36,8 @@ struct Stage {
     auto b = tile<plan::B>(arguments);
     int members = position.count<GROUP>(arguments);
     // The last stage may hold less of the depth.
-    u32 needed = plan::group_is_summed ? pieces
-                                       : ceil_divide(position.count<DEPTH>(arguments), depth_span);
+    u32 needed =
+        plan::group_is_summed ? pieces : ceil_divide(position.count<DEPTH>(arguments), depth_span);
 #pragma unroll 1
     for (u32 first = 0; first < needed; first += plan::unroll * plan::slices) {
 #pragma unroll

@@ -4,7 +4,8 @@
 #include "types.cuh"
 
 #define INLINE __device__ __forceinline__
-#define KERNEL(threads, resident) extern "C" __global__ __launch_bounds__(threads, resident)
+#define KERNEL(threads, resident) \
+  extern "C" __global__ __launch_bounds__(threads, greatest(resident - FEWER_BLOCKS, 1))
 
 INLINE unsigned thread_index() { return threadIdx.x; }
 INLINE unsigned block_index() { return blockIdx.x; }
@@ -98,13 +99,13 @@ INLINE u32 round_to_tf32(u32 bits) {
 //   a: rows g and g + 8 at depth word q, then the same at depth word q + 4,
 //   b: column g at those two depth words,
 //   d: row g at columns 2q and 2q + 1, then row g + 8.
-#define DEFINE_MMA(A, B, Sum, constraint, shape_and_types)                                      \
-  INLINE void mma(A, B, Sum(&d)[4], const u32(&a)[4], const u32(&b)[2]) {                       \
-    asm volatile("mma.sync.aligned." shape_and_types                                            \
-                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-                 : "+" constraint(d[0]), "+" constraint(d[1]), "+" constraint(d[2]),            \
-                   "+" constraint(d[3])                                                         \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));           \
+#define DEFINE_MMA(A, B, Sum, constraint, shape_and_types)                            \
+  INLINE void mma(A, B, Sum(&d)[4], const u32(&a)[4], const u32(&b)[2]) {             \
+    asm volatile("mma.sync.aligned." shape_and_types                                  \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+                 : "+" constraint(d[0]), "+" constraint(d[1]), "+" constraint(d[2]),  \
+                   "+" constraint(d[3])                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
   }
 
 DEFINE_MMA(f16, f16, f32, "f", "m16n8k16.row.col.f32.f16.f16.f32")

@@ -45,7 +45,6 @@ class Tile {
     return conjugate_if<layout.conjugate>(convert<plan::Accumulator>(element));
   }
 
-
  private:
   static constexpr int size = sizeof(T);
   // A sector that lands across two of shared memory's is fetched twice.
@@ -81,7 +80,8 @@ class Tile {
   INLINE bool is_aligned_as_planned(const void* buffer) const {
     if constexpr (planned_width == 1) return true;
     u32 stray = skew(global_);
-    if constexpr (layout.skewed) stray = stray % layout.vector | skew(static_cast<const T*>(buffer));
+    if constexpr (layout.skewed)
+      stray = stray % layout.vector | skew(static_cast<const T*>(buffer));
     if constexpr (!layout.flat) {
       stray |= ((stride_[0] - layout.outer.pitch) | (stride_[1] - layout.middle.pitch)) &
                (planned_width - 1);

@@ -31,7 +31,8 @@ class WarpTile {
   static INLINE void accumulate(Sum (&sums)[down][across][4], WordOfA a, WordOfB b) {
 #pragma unroll
     for (int i = 0; i < down; ++i) {
-      decltype(a(0, 0)) left[4] = {a(2 * i, 0), a(2 * i + 1, 0), a(2 * i, half_depth), a(2 * i + 1, half_depth)};
+      decltype(a(0, 0)) left[4] = {a(2 * i, 0), a(2 * i + 1, 0), a(2 * i, half_depth),
+                                   a(2 * i + 1, half_depth)};
 #pragma unroll
       for (int j = 0; j < across; ++j) {
         decltype(b(0, 0)) right[2] = {b(j, 0), b(j, half_depth)};
