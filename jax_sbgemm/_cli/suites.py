@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from dataclasses import replace
 
 from jax_sbgemm._cli.cases import Case, parse
@@ -17,6 +18,20 @@ def _cases(**sizes_by_dtype: str) -> list[Case]:
     return [parse(f"{dtype}:{each}") for dtype, sizes in pairs for each in sizes.split()]
 
 
+def _draw(rng: random.Random, size: Callable[[], int]) -> Case:
+    """Any dtype and ops, half with a shared operand, a third with C."""
+    name = rng.choice(list(dtypes.SHORT_NAMES.values()))
+    sizes = "x".join(str(size()) for _ in "mnk")
+    ops = "".join(rng.choices("NTC" if name[0] == "c" else "NT", k=2))
+    options = rng.choice(["", "", ":sharedA", ":sharedB"]) + rng.choice(["", "", ":axpy"])
+    return parse(f"{name}:{sizes}:{ops}{options}")
+
+
+def _small_cases() -> list[Case]:
+    rng = random.Random(32)
+    return [_draw(rng, lambda: rng.randint(1, 32)) for _ in range(40)]
+
+
 SUITES = {
     "standard": _cases(
         f32="3 4 8 16 32 8:TN 32:NT 12x16x14:axpy",
@@ -26,6 +41,7 @@ SUITES = {
         i32="16",
         i64="16",
     ),
+    "small": _small_cases(),
     "large": _cases(bf16="128 512", f32="128 512", f64="128 512", c64="128 512"),
     "broad": _cases(
         f32="2 6 12 24 48 64 32x32x30 120x140x35 373x533x242 373x533x242:tf32 4x4x3 3x1x3 16x1x16 "
@@ -43,18 +59,11 @@ SUITES = {
 
 
 def sweep(count: int, seed: int) -> list[Case]:
-    """Sizes and batches are log-uniform; dtypes, ops, sharing and C are uniform."""
+    """Sizes and batches are log-uniform."""
     rng = random.Random(seed)
 
     def log_uniform(most: int) -> int:
         return min(most, int((most + 1) ** rng.random()))
 
-    def draw() -> Case:
-        name = rng.choice(list(dtypes.SHORT_NAMES.values()))
-        sizes = "x".join(str(log_uniform(_LARGEST_SWEPT_SIZE)) for _ in "mnk")
-        ops = "".join(rng.choices("NTC" if name[0] == "c" else "NT", k=2))
-        options = rng.choice(["", "", ":sharedA", ":sharedB"]) + rng.choice(["", "", ":axpy"])
-        case = parse(f"{name}:{sizes}:{ops}{options}")
-        return replace(case, batch=log_uniform(case.sized(_MOST_SWEPT_BYTES).batch))
-
-    return [draw() for _ in range(count)]
+    drawn = (_draw(rng, lambda: log_uniform(_LARGEST_SWEPT_SIZE)) for _ in range(count))
+    return [replace(case, batch=log_uniform(case.sized(_MOST_SWEPT_BYTES).batch)) for case in drawn]

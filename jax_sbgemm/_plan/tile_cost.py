@@ -45,7 +45,7 @@ class Costs(NamedTuple):
     flat_copy: float = 13.4
     line_copy: float = 34.8
     skewed_copy: float = 69.3
-    skewed_store: float = 415
+    skewed_store: float = 150
     # The exponents with which limits add up; the larger, the better they overlap.
     core_overlap: float = 2.76
     overlap: float = 3.38

@@ -36,13 +36,9 @@ struct Store {
     }
   }
 
+  // `Tile::store_edges` writes the rest.
   template <int Width, class T>
   static INLINE void part(const T* shared, T* global, int begin, int end) {
-    if (begin == 0 && end == Width) return whole<Width>(shared, global, true);
-    if (begin >= end) return;
-#pragma unroll
-    for (int nth = 0; nth < Width; ++nth) {
-      if (begin <= nth && nth < end) global[nth] = shared[nth];
-    }
+    whole<Width>(shared, global, begin == 0 && end == Width);
   }
 };

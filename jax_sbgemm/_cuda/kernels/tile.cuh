@@ -25,7 +25,13 @@ class Tile {
   }
 
   INLINE void fetch() const { move<Fetch<layout.cached>>(); }
-  INLINE void store() const { move<Store>(); }
+
+  INLINE void store() const {
+    move<Store>();
+    if constexpr (planned_width > 1 && (layout.flat || layout.skewed)) {
+      if (aligned_) store_edges();
+    }
+  }
 
   INLINE T* of_member(int member) const { return along<GROUP>(shared_, member, 0); }
 
@@ -159,6 +165,26 @@ class Tile {
         }
         shared += stripe * across.pitch;
         global += stripe * stride_[major];
+      }
+    }
+  }
+
+  // What each line has before its first whole chunk and after its last. A thread takes one
+  // element, so that an edge is one write for the warp and not one for each element.
+  INLINE void store_edges() const {
+    constexpr u32 width = planned_width, lines = layout.flat ? 1 : elements / inner_size;
+    int count = layout.flat ? count_[0] * count_[1] * count_[2] : count_[2];
+    if (!layout.skewed && count % width == 0) return;
+#pragma unroll 4
+    for (u32 slot = thread_index(); slot < lines * 2 * width; slot += plan::threads) {
+      int outer = slot / (2 * width) / middle_size, middle = slot / (2 * width) % middle_size;
+      T* line = global_ + outer * stride_[0] + middle * stride_[1];
+      int head = (width - skew(line)) % width, tail = count - (skew(line) + count) % width;
+      bool in_head = slot % (2 * width) < width;
+      int index = slot % width + (in_head ? 0 : tail);
+      if (outer < count_[0] && middle < count_[1] && index < count && in_head == (index < head)) {
+        int place = outer * layout.outer.pitch + middle * layout.middle.pitch + index;
+        line[index] = shared_[layout.flat ? padded(index) : place];
       }
     }
   }

@@ -1,0 +1,100 @@
+"""Times what `sbgemm bench` does not: gradients, calls inside a scan, eager calls, first calls."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tabulate import tabulate
+
+import jax_sbgemm as sb
+from jax_sbgemm._cli import bench, cases, reference
+from jax_sbgemm._cli.timing import Timed, time_in_turns
+
+PRODUCTS = {"sb.gemm": sb.gemm, "jnp.matmul": functools.partial(jnp.matmul, precision="highest")}
+F32 = np.dtype("float32")
+
+# The second shape is timed, once the first has started the backend and loaded every library.
+FIRST_CALL = """
+import sys, time, jax, jax.numpy as jnp, jax_sbgemm as sb
+f = sb.gemm if sys.argv[1] == "sb.gemm" else lambda a, b: jnp.matmul(a, b, precision="highest")
+for size in (5, int(sys.argv[2])):
+    a = jnp.ones((10**7 // size**2, size, size)).block_until_ready()
+    start = time.perf_counter()
+    jax.jit(f)(a, a).block_until_ready()
+print(time.perf_counter() - start)
+"""
+
+
+def race(functions, *arguments):
+    timed = {name: Timed(functools.partial(f, *arguments)) for name, f in functions.items()}
+    return time_in_turns(timed)
+
+
+def gradients(text):
+    """The floor reads the operands and the cotangent once, and writes both gradients."""
+    case = cases.parse(text).sized(bench.default_bytes())
+    a, b = case.operands()
+    cotangent = cases.random((case.batch, case.m, case.n), case.dtype, 2)
+    functions = {
+        name: jax.jit(lambda a, b, cotangent, f=f: jax.vjp(f, a, b)[1](cotangent))
+        for name, f in PRODUCTS.items()
+    }
+    by_a, by_b = functions["sb.gemm"](a, b, cotangent)
+    if case.shared == "A":
+        assert reference.agrees(by_b[-1], a, cotangent[-1], transpose="TN")
+        summed = (
+            np.asarray(each).transpose(1, 0, 2).reshape(case.m, -1) for each in (cotangent, b)
+        )
+        assert reference.agrees(by_a, *summed, transpose="NT")
+    else:
+        assert reference.agrees(by_a[-1], cotangent[-1], b[-1], transpose="NT")
+        assert reference.agrees(by_b[-1], a[-1], cotangent[-1], transpose="TN")
+
+    x = cases.random((bench.default_bytes() // 3,), F32, 3)
+    add = functools.partial(jax.jit(jnp.add), x, -x)
+    seconds = race(functions | {"floor": lambda *_: add()}, a, b, cotangent)
+    floor = seconds.pop("floor") * (2 * a.nbytes + 2 * b.nbytes + cotangent.nbytes) / (3 * x.nbytes)
+    return [f"both gradients of {case}", "floors", *(each / floor for each in seconds.values())]
+
+
+def scan(size, batch):
+    a = cases.random((batch, size, size), F32, 0) / (2 * size)
+
+    def steps(f, a):
+        return jax.lax.scan(lambda x, _: (f(x, a) + a, None), a, length=1000)[0]
+
+    functions = {name: jax.jit(functools.partial(steps, f)) for name, f in PRODUCTS.items()}
+    np.testing.assert_allclose(*(f(a) for f in functions.values()), atol=1e-5)
+    seconds = race(functions, a).values()
+    return [f"a scan's step, {batch} x f32 {size}", "us", *(each * 1e3 for each in seconds)]
+
+
+def eager():
+    a = cases.random((10, 4, 4), F32, 0)
+    return ["an eager call", "us", *(each * 1e6 for each in race(PRODUCTS, a, a).values())]
+
+
+def first_calls(size):
+    def milliseconds(name, cache):
+        command = [sys.executable, "-P", "-c", FIRST_CALL, name, str(size)]
+        output = subprocess.check_output(command, env=os.environ | {"SBGEMM_CACHE_DIR": cache})
+        return 1e3 * float(output)
+
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm, stock = (milliseconds(name, cache) for name in ("sb.gemm", *PRODUCTS))
+    name = f"the first call of f32 {size}"
+    return [f"{name}, cache cold", "ms", cold, stock], [f"{name}, cache warm", "ms", warm, stock]
+
+
+if __name__ == "__main__":
+    rows = [gradients(text) for text in ("f32:3", "f32:16", "f32:3:sharedA", "f32:16:sharedA")]
+    rows += [scan(size, batch) for size in (4, 16) for batch in (1, 10, 1000)]
+    rows += [eager(), *first_calls(47)]
+    print(tabulate(rows, ("", "unit", *PRODUCTS), "github", floatfmt=".2f"))
