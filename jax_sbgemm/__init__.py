@@ -1,6 +1,20 @@
 """Batched matrix products for JAX at memory speed, for any shape and dtype."""
 
+from jax_sbgemm._api.accelerate import accelerate
+from jax_sbgemm._api.checkpointing import dots_saveable
+from jax_sbgemm._api.contract import dot_general, einsum, matmul
 from jax_sbgemm._api.explain import explain
 from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._api.pages import strided_matrix_multiply, strided_matrix_multiply_add
 
-__all__ = ["explain", "gemm"]
+__all__ = [
+    "accelerate",
+    "dot_general",
+    "dots_saveable",
+    "einsum",
+    "explain",
+    "gemm",
+    "matmul",
+    "strided_matrix_multiply",
+    "strided_matrix_multiply_add",
+]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,11 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src.interpreters.mlir import lower_with_sharding_in_types
-from jax._src.lax.lax import canonicalize_precision
+from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax.extend import backend, core
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
+
+_TAG = "jax_sbgemm"
 
 
 def cuda_devices() -> list[Any]:
@@ -59,13 +65,13 @@ def varying_axes(value: Any) -> frozenset[Hashable]:
     return aval.mat.varying
 
 
-def is_export(ctx: mlir.LoweringRuleContext) -> bool:
-    return ctx.module_context.lowering_parameters.for_export
+def is_export(module: mlir.ModuleContext) -> bool:
+    return module.lowering_parameters.for_export
 
 
-def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+def is_partitioned(module: mlir.ModuleContext) -> bool:
     """Whether the compiler will split this operation over devices, unlike within shard_map."""
-    axes: Any = ctx.module_context.axis_context
+    axes: Any = module.axis_context
     if hasattr(axes, "num_devices"):
         return axes.num_devices > 1
     return spans_devices(axes.mesh, axes.manual_axes)
@@ -90,6 +96,12 @@ def lower_unsharded(
     return [lower_with_sharding_in_types(ctx, result, ctx.avals_out[0])]
 
 
+def live_jaxpr(closed_jaxpr: Any) -> Any:
+    """Without the equations that no result depends on, as lowering sees it."""
+    jaxpr = closed_jaxpr.jaxpr
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
 def live_equations(closed_jaxpr: Any) -> Iterator[Any]:
     """Every equation that the results depend on, those of inner jaxprs included."""
 
@@ -99,5 +111,79 @@ def live_equations(closed_jaxpr: Any) -> Iterator[Any]:
             for inner in core.jaxprs_in_params(equation.params):
                 yield from walk(inner)
 
-    jaxpr = closed_jaxpr.jaxpr
-    return walk(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return walk(live_jaxpr(closed_jaxpr))
+
+
+def weaken(value: jax.Array) -> jax.Array:
+    """The same value, promoting as a Python number does."""
+    return _convert_element_type(value, value.dtype, weak_type=True)
+
+
+def einsum_with(dot_general: Callable[..., jax.Array], *args: Any, **options: Any) -> jax.Array:
+    """`jnp.einsum`, with a hashable function of our own for each product."""
+    return jnp.einsum(*args, _dot_general=dot_general, **options)
+
+
+def is_unreduced(aval: Any) -> bool:
+    """Whether a value's type speaks of a sum over devices that is still to come."""
+    return any(kind.unreduced or kind.reduced for kind in (aval.sharding.spec, aval.mat))
+
+
+def tagging(on: bool = True) -> contextlib.AbstractContextManager:
+    """Tags the equations traced within, and those that any transformation derives from them.
+
+    JAX's caches tell tagged from untagged, so one jitted function can be both in one program.
+    """
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    return set_xla_metadata(**{_TAG: "1" if on else None})
+
+
+def is_tagged(equation: Any) -> bool:
+    return _TAG in (getattr(equation.ctx, "xla_metadata", None) or ())
+
+
+def rewrite_tagged_jaxprs(rewrite: Callable[[Any, mlir.ModuleContext], Any]) -> None:
+    """From now on, a jaxpr with tagged equations goes through `rewrite` just before it is lowered.
+
+    Raises ImportError, AttributeError or TypeError if this JAX is built otherwise.
+    """
+    from jax._src.interpreters import mlir as lowering
+    from jax._src.xla_metadata_lib import current_xla_metadata
+
+    lower = lowering.jaxpr_subcomp
+    if list(inspect.signature(lower).parameters)[:2] != ["ctx", "jaxpr"]:
+        raise TypeError("jaxpr_subcomp takes other arguments")
+    with tagging():
+        tagged = _new_equation()
+    if not is_tagged(tagged) or is_tagged(tagged.replace(ctx=_without_tag(tagged.ctx))):
+        raise TypeError("equations do not carry XLA metadata")
+
+    @functools.wraps(lower)
+    def rewrite_and_lower(ctx: mlir.ModuleContext, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_tagged, jaxpr.eqns)):
+            jaxpr = _untag(rewrite(jaxpr, ctx))
+        # An eager call lowers within `tagging`, where the dots that rules trace would be tagged.
+        within_tagging = _TAG in (current_xla_metadata() or ())
+        with tagging(False) if within_tagging else contextlib.nullcontext():
+            return lower(ctx, jaxpr, *args, **kwargs)
+
+    lowering.jaxpr_subcomp = rewrite_and_lower  # type: ignore[assignment]
+
+
+def _untag(jaxpr: Any) -> Any:
+    """XLA never sees the tag, so what was not rewritten compiles as it always did."""
+    contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
+    return jaxpr.replace(
+        eqns=[eqn.replace(ctx=contexts[eqn.ctx]) if is_tagged(eqn) else eqn for eqn in jaxpr.eqns]
+    )
+
+
+def _without_tag(context: Any) -> Any:
+    with context.manager, tagging(False):
+        return _new_equation().ctx
+
+
+def _new_equation() -> Any:
+    """An equation takes the context in which it is made."""
+    return core.new_jaxpr_eqn([], [], jax.lax.dot_general_p, {}, core.no_effects)

@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 from tabulate import tabulate
 
 from jax_sbgemm import _compat
+from jax_sbgemm._api import rerouting
 from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.choice import choose
+from jax_sbgemm._plan.choice import Choice, choose
 from jax_sbgemm._plan.device import KNOWN_GPUS, Device
 from jax_sbgemm._plan.formula import Formula, Operand
 from jax_sbgemm._primitive import gemm_p
@@ -50,6 +52,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
 
     Nothing runs, so `jax.ShapeDtypeStruct`s will do for arrays. Each plan has a `.route` and a
     `.reason`; printed, the plans also show their shapes and why no other route was taken.
+    The products are this library's own, and every `dot_general` under `accelerate`.
 
     Args:
         f: Any function that `jax.jit` can trace, transformed or not.
@@ -73,15 +76,13 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
     def plans(*args: Any, **kwargs: Any) -> Plans:
         device = _device(target)
         spread = any(map(_is_on_several_devices, jax.tree.leaves((args, kwargs))))
-        result = []
-        for equation in _equations(f, args, kwargs):
-            avals = [variable.aval for variable in equation.invars]
-            formula = equation.params["formula"].with_types(avals)
-            if formula.is_product:
-                mesh = equation.outvars[0].aval.sharding.mesh
-                split = spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)
-                result.append(_plan(formula, replace(device, partitioned=split)))
-        return Plans(result)
+
+        def device_of(equation: core.JaxprEqn, _: Formula) -> Device:
+            mesh = equation.outvars[0].aval.sharding.mesh
+            split = spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)
+            return replace(device, partitioned=split)
+
+        return Plans(_plans(_trace(f, args, kwargs), device_of))
 
     return plans
 
@@ -97,25 +98,36 @@ def _is_on_several_devices(leaf: Any) -> bool:
     return sharding is not None and sharding.num_devices > 1
 
 
-def _equations(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Iterator[Any]:
+def _trace(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> core.Jaxpr:
     """Arrays are traced. Numbers, strings and the like reach `f` as they are."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {nth: leaf for nth, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(traced: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | traced).values())
-        return f(*args, **kwargs)
+        return [leaf for leaf in jax.tree.leaves(f(*args, **kwargs)) if _is_array(leaf)]
 
-    equations = _compat.live_equations(jax.make_jaxpr(call)(arrays))
-    return (equation for equation in equations if equation.primitive is gemm_p)
+    return _compat.live_jaxpr(jax.make_jaxpr(call)(arrays))
 
 
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
 
 
-def _plan(formula: Formula, device: Device) -> Plan:
-    choice = choose(formula, device)
+def _plans(jaxpr: core.Jaxpr, device_of: rerouting.DeviceOf) -> Iterator[Plan]:
+    accelerated = rerouting.plan_tagged_products(jaxpr, device_of)
+    for nth, equation in enumerate(jaxpr.eqns):
+        if product := accelerated.get(nth):
+            yield _plan(rerouting.types(product.formula), product.choice)
+        elif equation.primitive is gemm_p:
+            formula = equation.params["formula"].with_types(each.aval for each in equation.invars)
+            if formula.is_product:
+                yield _plan(formula, choose(formula, device_of(equation, formula)))
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _plans(inner, device_of)
+
+
+def _plan(formula: Formula, choice: Choice) -> Plan:
     others = "\n".join(f"{route}: {reason}" for route, reason in choice.others)
     return Plan(choice.route, choice.reason, _shapes(formula), others)
 

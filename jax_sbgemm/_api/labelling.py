@@ -15,6 +15,8 @@ _ROW, _COLUMN, _DEPTH = "mnk"
 
 
 class Labelling:
+    names = "abc"
+
     def __init__(self, a: jax.Array, b: jax.Array, c: jax.Array | None, ops: str) -> None:
         self._a = _matrix("a", a, ops[0], _ROW + _DEPTH)
         self._b = _matrix("b", b, ops[1], _DEPTH + _COLUMN)

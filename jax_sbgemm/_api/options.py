@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import operator
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from jax_sbgemm._plan.choice import ROUTES
 
@@ -24,3 +26,19 @@ def parse_transpose(transpose: object) -> str:
             f"and C or H (conjugate transpose), such as 'NT'; got {transpose!r}."
         )
     return ops
+
+
+def parse_dimension_numbers(dimension_numbers: Any) -> tuple:
+    """As nested tuples, which a jit can take as static."""
+
+    def axes(given: Any) -> tuple[int, ...]:
+        return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+
+    try:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+        return (axes(lhs_summed), axes(rhs_summed)), (axes(lhs_batch), axes(rhs_batch))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))"
+            f", each a sequence of axes, such as (((1,), (0,)), ((), ())); got {dimension_numbers}."
+        ) from None

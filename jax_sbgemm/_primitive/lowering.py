@@ -18,16 +18,16 @@ from jax_sbgemm._routes import dispatch, machine
 def lower(
     ctx: mlir.LoweringRuleContext, *operands: Any, formula: Formula, platform: str
 ) -> Sequence[Any]:
-    device = _device(ctx, formula, platform)
+    device = device_for(ctx.module_context, formula, platform)
     return _compat.lower_unsharded(
         lambda *values: dispatch.compute(formula.with_values(values), device), ctx, *operands
     )
 
 
-def _device(ctx: mlir.LoweringRuleContext, formula: Formula, platform: str) -> Device:
-    if _compat.is_export(ctx):
+def device_for(module: mlir.ModuleContext, formula: Formula, platform: str) -> Device:
+    if _compat.is_export(module):
         reason = "jax.export takes plain StableHLO only"
         return Device(platform, unavailable=tuple((route, reason) for route in NATIVE_ROUTES))
     if formula.route in ("xla", "fused"):
         return Device(platform)
-    return replace(machine.describe(platform), partitioned=_compat.is_partitioned(ctx))
+    return replace(machine.describe(platform), partitioned=_compat.is_partitioned(module))

@@ -1,0 +1,136 @@
+"""Plans the tagged products of a jaxpr that is about to be lowered, and rewrites it to match.
+
+By then every transformation has run, so shapes are final and derivatives are products like any
+other. A product that the planner leaves to XLA is not touched, and neither are its neighbours.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jax_sbgemm import _compat
+from jax_sbgemm._api.dots import dot_formula
+from jax_sbgemm._api.folding import Neighbours, variables
+from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.choice import Choice, choose, has_product
+from jax_sbgemm._plan.device import Device
+from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._primitive import device_for, gemm_p
+from jax_sbgemm._routes import machine
+
+DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
+
+_KNOWN_PARAMETERS = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
+
+
+class Product(NamedTuple):
+    formula: Formula  # Of the jaxpr's variables and literals.
+    choice: Choice
+    last: core.JaxprEqn  # The equation whose result the formula gives.
+
+
+@functools.cache
+def install() -> str:
+    """Has tagged products rerouted from now on. Returns why that cannot be, or nothing."""
+    try:
+        _compat.rewrite_tagged_jaxprs(_reroute)
+    except (ImportError, AttributeError, TypeError) as error:
+        return str(error)
+    return ""
+
+
+def plan_tagged_products(jaxpr: core.Jaxpr, device_of: DeviceOf) -> dict[int, Product]:
+    """By the place of each product's equation."""
+    neighbours, products = Neighbours(jaxpr), {}
+    for nth, equation in enumerate(jaxpr.eqns):
+        if not (bare := _tagged_product(equation)):
+            continue
+        if reason := _why_untouchable(equation, bare):
+            products[nth] = Product(bare, Choice("xla", reason, ()), equation)
+            continue
+        formula, last = neighbours.fold(equation, bare)
+        choice = choose(types(formula), device_of(equation, formula))
+        if choice.route == "xla":
+            formula, last = bare, equation
+        neighbours.settle(last, in_memory=choice.route != "fused")
+        products[nth] = Product(formula, choice, last)
+    return products
+
+
+def types(formula: Formula) -> Formula:
+    return formula.with_types(operand.value.aval for operand in formula.operands)
+
+
+def _tagged_product(equation: Any) -> Formula | None:
+    """The formula of a tagged `dot_general`, or of a tagged product of ours with no alpha or C."""
+    if not _compat.is_tagged(equation):
+        return None
+    if equation.primitive is gemm_p:
+        formula = equation.params["formula"].with_values(equation.invars)
+        return formula if formula.is_product and len(formula.operands) == 2 else None
+    if equation.primitive is not lax.dot_general_p:
+        return None
+    lhs, rhs = (atom.aval for atom in equation.invars)
+    precision = _compat.resolve_precision(equation.params["precision"] or "default")
+    dtype = equation.outvars[0].aval.dtype
+    formula = dot_formula(lhs, rhs, equation.params["dimension_numbers"], dtype, precision)
+    return formula.with_values(equation.invars)
+
+
+def _why_untouchable(equation: Any, formula: Formula) -> str:
+    """What a `dot_general` means that its formula does not; empty if nothing."""
+    if equation.primitive is gemm_p:
+        return ""
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    for name, value in equation.params.items():
+        if name not in _KNOWN_PARAMETERS and value is not None:
+            return f"only XLA knows {name}"
+    if any(map(_compat.is_unreduced, avals)):
+        return "its sum over devices is left for later"
+    if not has_product(types(formula)):
+        return "there is nothing to multiply"
+    for kind in (jnp.inexact, jnp.complexfloating):
+        lhs, rhs, result = (jnp.issubdtype(aval.dtype, kind) for aval in avals)
+        if (lhs or rhs) and not result:
+            return f"only XLA converts such operands to {dtypes.short_name(formula.dtype)}"
+    return ""
+
+
+def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
+    if len(module.platforms) != 1:
+        return jaxpr  # An export for several platforms, whose plans would differ.
+
+    def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
+        device = device_for(module, formula, module.platforms[0])
+        if formula.route == "auto":
+            machine.warn_of_losses(device)
+        return device
+
+    calls = {
+        id(product.last): _call(product)
+        for product in plan_tagged_products(jaxpr, device_of).values()
+        if product.choice.route != "xla"
+    }
+    if not calls:
+        return jaxpr
+    # Backwards, to drop the folded equations that nothing reads any more.
+    equations, live = [], set(variables(jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        equation = calls.get(id(equation), equation)
+        if equation.effects or live.intersection(equation.outvars):
+            equations.append(equation)
+            live.update(variables(equation.invars))
+    return jaxpr.replace(eqns=equations[::-1])
+
+
+def _call(product: Product) -> core.JaxprEqn:
+    values = [operand.value for operand in product.formula.operands]
+    formula = product.formula.with_values([None] * len(values))
+    return product.last.replace(primitive=gemm_p, invars=values, params={"formula": formula})
