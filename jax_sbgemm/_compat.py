@@ -129,6 +129,13 @@ def is_unreduced(aval: Any) -> bool:
     return any(kind.unreduced or kind.reduced for kind in (aval.sharding.spec, aval.mat))
 
 
+def is_plain(equation: Any, known: Sequence[str]) -> bool:
+    """Whether `known` names all that it asks for, unlike a newer JAX's `reduction_order`."""
+    given = {name for name, value in equation.params.items() if value is not None}
+    avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    return given <= {*known, "out_sharding"} and not any(map(is_unreduced, avals))
+
+
 def tagging(on: bool = True) -> contextlib.AbstractContextManager:
     """Tags the equations traced within, and those that any transformation derives from them.
 

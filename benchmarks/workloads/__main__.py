@@ -78,7 +78,7 @@ def compile_program(program, types):
 
 
 def relative_error(result, expected):
-    """The worst over the leaves; NaN if any is. Integers that differ at all are infinitely wrong."""
+    """The worst over the leaves; NaN if any is. Integers must be equal."""
 
     def of_leaf(x, y):
         if not jnp.issubdtype(y.dtype, jnp.inexact):

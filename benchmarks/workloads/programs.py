@@ -13,7 +13,7 @@ from jax import lax, random
 @dataclass(frozen=True)
 class Workload:
     program: Callable
-    make_inputs: Callable  # Of as many random keys as it likes, a dtype and a scale.
+    make_inputs: Callable  # Takes an endless run of random keys, a dtype and a scale.
     dtype: str
     has_hand_rewrite: bool = True
 
@@ -96,6 +96,11 @@ def wilson_inputs(keys, dtype, scale):
 
 
 def stiffness(matmul, B, D, w):
+    return energy(matmul(matmul(w[..., None, None] * B.mT, D), B).sum(1))
+
+
+def stiffness_weighted_last(matmul, B, D, w):
+    """The same sum, with a multiplication between the product and it."""
     return energy((w[..., None, None] * matmul(matmul(B.mT, D), B)).sum(1))
 
 
@@ -146,6 +151,7 @@ WORKLOADS = {
     "lindblad-8-c64": Workload(lindblad, functools.partial(lindblad_inputs, 8), "complex64"),
     "lindblad-16-c128": Workload(lindblad, functools.partial(lindblad_inputs, 16), "complex128"),
     "stiffness-f64": Workload(stiffness, stiffness_inputs, "float64"),
+    "stiffness-weighted-last-f64": Workload(stiffness_weighted_last, stiffness_inputs, "float64"),
     "kalman-6-f32": Workload(kalman, functools.partial(kalman_inputs, 6), "float32"),
     "kalman-12-f64": Workload(kalman, functools.partial(kalman_inputs, 12), "float64"),
     **{

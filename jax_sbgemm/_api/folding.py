@@ -1,7 +1,8 @@
 """Folds a product's neighbours in a jaxpr into its formula.
 
-XLA cannot fuse into a native call, so a transpose, conjugate, broadcast, scale or add beside one
-would be a pass over memory of its own. Here an operand's value is a jaxpr's variable or literal.
+XLA cannot fuse into a native call, so a transpose, conjugate, broadcast, scale, add or batch sum
+beside one would be a pass over memory of its own. Here an operand's value is a jaxpr's variable
+or literal.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import add_jaxvals_p
 
+from jax_sbgemm import _compat
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, alphabet, within, without
 
@@ -36,8 +38,10 @@ class Neighbours:
                 self._readers[variable].append(reader)
         self._in_memory = {*jaxpr.constvars, *jaxpr.invars}
 
-    def fold(self, product: core.JaxprEqn, formula: Formula) -> tuple[Formula, core.JaxprEqn]:
-        """A bare product's formula with its neighbours, and the equation whose result that is."""
+    def fold(
+        self, product: core.JaxprEqn, formula: Formula
+    ) -> Iterator[tuple[Formula, core.JaxprEqn]]:
+        """A bare product with ever more of its readers, and the equation whose result that is."""
         taken = formula.terms[0].labels
         fresh = (label for label in alphabet() if label not in taken)
         a, b = formula.terms[0].factors
@@ -46,11 +50,12 @@ class Neighbours:
         b, b_unit = self._source(b, without(b.labels, within(a.labels, formula.labels)), fresh)
         term = _scaled(Term((a, b)), a_unit * b_unit, formula)
         formula, last = replace(formula, terms=(term,)), product
+        yield formula, last
         while (reader := self._only_reader(last)) and (
             longer := self._absorb(formula, last.outvars[0], reader, fresh)
         ):
             formula, last = longer, reader
-        return formula, last
+            yield formula, last
 
     def settle(self, last: core.JaxprEqn, in_memory: bool) -> None:
         """Records that a product gives this equation's result, so that none looks behind it."""
@@ -92,10 +97,14 @@ class Neighbours:
         if (scaling := _as_scaling(reader)) and (scaling[1] in _UNITS or _scale(term) in _UNITS):
             return replace(formula, terms=(_scaled(term, scaling[1], formula),))
         if reader.primitive in (lax.add_p, add_jaxvals_p, lax.sub_p):
-            return self._absorb_sum(formula, result, reader, fresh)
+            return self._absorb_addend(formula, result, reader, fresh)
+        if reader.primitive is lax.reduce_sum_p and _compat.is_plain(reader, known=["axes"]):
+            summed = "".join(formula.labels[axis] for axis in reader.params["axes"])
+            is_batch = not any(without(summed, factor.labels) for factor in term.factors)
+            return replace(formula, labels=without(formula.labels, summed)) if is_batch else None
         return None
 
-    def _absorb_sum(
+    def _absorb_addend(
         self, formula: Formula, result: Any, reader: core.JaxprEqn, fresh: Iterator[str]
     ) -> Formula | None:
         """Takes only an addend that lies in memory anyway. XLA fuses any other with the add."""

@@ -1,7 +1,7 @@
 """Plans the tagged products of a jaxpr that is about to be lowered, and rewrites it to match.
 
 By then every transformation has run, so shapes are final and derivatives are products like any
-other. A product that the planner leaves to XLA is not touched, and neither are its neighbours.
+other. A dot that the planner leaves to XLA is not touched, and neither are its neighbours.
 """
 
 from __future__ import annotations
@@ -27,13 +27,11 @@ from jax_sbgemm._routes import machine
 
 DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
 
-_KNOWN_PARAMETERS = ("dimension_numbers", "precision", "preferred_element_type", "out_sharding")
-
 
 class Product(NamedTuple):
     formula: Formula  # Of the jaxpr's variables and literals.
     choice: Choice
-    last: core.JaxprEqn  # The equation whose result the formula gives.
+    last: core.JaxprEqn | None  # The equation that the formula replaces; None if the dot stays.
 
 
 @functools.cache
@@ -50,22 +48,29 @@ def plan_tagged_products(jaxpr: core.Jaxpr, device_of: DeviceOf) -> dict[int, Pr
     """By the place of each product's equation."""
     neighbours, products = Neighbours(jaxpr), {}
     for nth, equation in enumerate(jaxpr.eqns):
-        if not (bare := _tagged_product(equation)):
-            continue
-        if reason := _why_untouchable(equation, bare):
-            products[nth] = Product(bare, Choice("xla", reason, ()), equation)
-            continue
-        formula, last = neighbours.fold(equation, bare)
-        choice = choose(types(formula), device_of(equation, formula))
-        if choice.route == "xla":
-            formula, last = bare, equation
-        neighbours.settle(last, in_memory=choice.route != "fused")
-        products[nth] = Product(formula, choice, last)
+        if bare := _tagged_product(equation):
+            product = products[nth] = _plan(equation, bare, neighbours, device_of)
+            neighbours.settle(product.last or equation, in_memory=product.choice.route != "fused")
     return products
 
 
 def types(formula: Formula) -> Formula:
     return formula.with_types(operand.value.aval for operand in formula.operands)
+
+
+def _plan(
+    equation: core.JaxprEqn, bare: Formula, neighbours: Neighbours, device_of: DeviceOf
+) -> Product:
+    is_dot = equation.primitive is lax.dot_general_p
+    if is_dot and (reason := _why_untouchable(equation, bare)):
+        return Product(bare, Choice("xla", reason, ()), None)
+    # A batch sum makes it another problem. Where XLA would get that one, try without the sum.
+    longest = {formula.summed: (formula, last) for formula, last in neighbours.fold(equation, bare)}
+    for formula, last in reversed(longest.values()):
+        choice = choose(types(formula), device_of(equation, formula))
+        if choice.route != "xla" or not is_dot:
+            return Product(formula, choice, last)
+    return Product(bare, choice, None)
 
 
 def _tagged_product(equation: Any) -> Formula | None:
@@ -86,16 +91,11 @@ def _tagged_product(equation: Any) -> Formula | None:
 
 def _why_untouchable(equation: Any, formula: Formula) -> str:
     """What a `dot_general` means that its formula does not; empty if nothing."""
-    if equation.primitive is gemm_p:
-        return ""
-    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
-    for name, value in equation.params.items():
-        if name not in _KNOWN_PARAMETERS and value is not None:
-            return f"only XLA knows {name}"
-    if any(map(_compat.is_unreduced, avals)):
-        return "its sum over devices is left for later"
+    if not _compat.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
+        return "it asks for an order of summation, or for an unreduced result"
     if not has_product(types(formula)):
         return "there is nothing to multiply"
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     for kind in (jnp.inexact, jnp.complexfloating):
         lhs, rhs, result = (jnp.issubdtype(aval.dtype, kind) for aval in avals)
         if (lhs or rhs) and not result:
@@ -114,9 +114,9 @@ def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
         return device
 
     calls = {
-        id(product.last): _call(product)
+        id(product.last): _call(product.formula, product.last)
         for product in plan_tagged_products(jaxpr, device_of).values()
-        if product.choice.route != "xla"
+        if product.last
     }
     if not calls:
         return jaxpr
@@ -130,7 +130,7 @@ def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
     return jaxpr.replace(eqns=equations[::-1])
 
 
-def _call(product: Product) -> core.JaxprEqn:
-    values = [operand.value for operand in product.formula.operands]
-    formula = product.formula.with_values([None] * len(values))
-    return product.last.replace(primitive=gemm_p, invars=values, params={"formula": formula})
+def _call(formula: Formula, replaced: core.JaxprEqn) -> core.JaxprEqn:
+    values = [operand.value for operand in formula.operands]
+    params = {"formula": formula.with_values([None] * len(values))}
+    return replaced.replace(primitive=gemm_p, invars=values, params=params)
