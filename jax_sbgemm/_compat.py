@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax.extend import backend, core
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
+
+# For `jax.jit`: puts the equations into the caller's jaxpr, beside their neighbours. From 0.11,
+# `True` waits until lowering.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 _TAG = "jax_sbgemm"
 
@@ -169,21 +174,37 @@ def rewrite_tagged_jaxprs(rewrite: Callable[[Any, mlir.ModuleContext], Any]) -> 
     @functools.wraps(lower)
     def rewrite_and_lower(ctx: mlir.ModuleContext, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_tagged, jaxpr.eqns)):
-            jaxpr = _untag(rewrite(jaxpr, ctx))
+            jaxpr = rewrite(jaxpr, ctx)
         # An eager call lowers within `tagging`, where the dots that rules trace would be tagged.
         within_tagging = _TAG in (current_xla_metadata() or ())
         with tagging(False) if within_tagging else contextlib.nullcontext():
             return lower(ctx, jaxpr, *args, **kwargs)
 
-    lowering.jaxpr_subcomp = rewrite_and_lower  # type: ignore[assignment]
+    lowering.jaxpr_subcomp = rewrite_and_lower
 
 
-def _untag(jaxpr: Any) -> Any:
-    """XLA never sees the tag, so what was not rewritten compiles as it always did."""
+def untag(jaxpr: Any, ours: core.Primitive) -> Any:
+    """Without the tag, what was not rewritten compiles as it always did.
+
+    Another library's primitive keeps it, for the dots that its lowering rule may trace.
+    """
+    known = {ours, *_primitives_of_jax()}
     contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
-    return jaxpr.replace(
-        eqns=[eqn.replace(ctx=contexts[eqn.ctx]) if is_tagged(eqn) else eqn for eqn in jaxpr.eqns]
-    )
+    equations = [
+        each.replace(ctx=contexts[each.ctx])
+        if each.primitive in known and is_tagged(each)
+        else each
+        for each in jaxpr.eqns
+    ]
+    return jaxpr.replace(eqns=equations)
+
+
+@functools.cache
+def _primitives_of_jax() -> list[core.Primitive]:
+    """The public list lacks some, `split` and `shard_map` among them."""
+    modules = [each for name, each in sys.modules.copy().items() if name.startswith("jax._src.")]
+    values = [value for module in modules for value in vars(module).copy().values()]
+    return [value for value in values if isinstance(value, core.Primitive)]
 
 
 def _without_tag(context: Any) -> Any:

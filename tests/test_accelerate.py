@@ -125,7 +125,7 @@ def test_eager_calls_are_planned(monkeypatch, fresh_caches):
 @pytest.mark.no_gpu
 def test_a_program_left_to_xla_is_the_very_same():
     def f(a, b):
-        return jax.nn.softmax(0.5 * (a.mT @ b) + a).sum()
+        return jnp.stack(jnp.split(jax.nn.softmax(0.5 * (a.mT @ b) + a), 2)).var()
 
     x = jax.ShapeDtypeStruct((4, 128, 128), "float32")
     assert routes(jax.grad(sb.accelerate(f)), x, x) == ["xla", "xla"]

@@ -135,7 +135,7 @@ def _dot_general_by(route: options.Route) -> Callable[..., jax.Array]:
     return functools.partial(dot_general, route=route)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
+@functools.partial(jax.jit, static_argnums=2, inline=_compat.INLINE)
 def _matmul(a: jax.Array, b: jax.Array, static: _Options) -> jax.Array:
     with _folding():
         result = gemm(
@@ -148,7 +148,7 @@ def _matmul(a: jax.Array, b: jax.Array, static: _Options) -> jax.Array:
     return _conform(result, _result_type(jnp.matmul, a, b, static))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=_compat.INLINE)
 def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, static: _Options) -> jax.Array:
     stock = functools.partial(lax.dot_general, dimension_numbers=numbers)
     try:

@@ -77,7 +77,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
         device = _device(target)
         spread = any(map(_is_on_several_devices, jax.tree.leaves((args, kwargs))))
 
-        def device_of(equation: core.JaxprEqn, _: Formula) -> Device:
+        def device_of(equation: Any, _: Formula) -> Device:
             mesh = equation.outvars[0].aval.sharding.mesh
             split = spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)
             return replace(device, partitioned=split)

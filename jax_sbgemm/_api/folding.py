@@ -176,7 +176,7 @@ def _as_scaling(equation: Any) -> tuple[Any, complex] | None:
 
 def _constant(atom: Any) -> complex:
     """0 for anything but a literal number."""
-    is_number = isinstance(atom, core.Literal) and not atom.aval.shape
+    is_number = not atom.aval.shape and isinstance(atom, core.Literal)
     return complex(np.asarray(atom.val).astype(atom.aval.dtype).item()) if is_number else 0j
 
 

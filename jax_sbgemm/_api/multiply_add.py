@@ -58,7 +58,11 @@ def multiply_add(
 
     arrays = _named(layout, a, b, c)
     values, known, complex_scalars = scalars.convert_all(given, arrays, static.preferred)
-    static = static._replace(complex_scalars=complex_scalars, **known)
+    static = static._replace(
+        complex_scalars=complex_scalars,
+        alpha=known.get("alpha", "one"),
+        beta=known.get("beta", "one"),
+    )
     return _gemm(a, b, c, values.get("alpha"), values.get("beta"), static)
 
 
@@ -67,7 +71,7 @@ def _named(layout: Layout, *arrays: Any) -> dict[str, Any]:
     return {name: array for name, array in pairs if array is not None}
 
 
-@functools.partial(jax.jit, static_argnums=5, inline=True)
+@functools.partial(jax.jit, static_argnums=5, inline=_compat.INLINE)
 def _gemm(
     a: jax.Array,
     b: jax.Array,

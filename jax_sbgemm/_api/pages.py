@@ -71,7 +71,7 @@ def strided_matrix_multiply(
 def _multiply_pages(
     a: Any, b: Any, c: Any, alpha: Any, beta: Any, transpose: str, route: str
 ) -> jax.Array:
-    if not jax.config.jax_enable_x64 and any(map(_is_numpy_double, (a, b, c))):
+    if any(map(_is_narrowed_double, (a, b, c))):
         _warn_of_narrowing()
     return multiply_add(PageLabelling, a, b, c, _unbox(alpha), _unbox(beta), transpose, route)
 
@@ -81,8 +81,9 @@ def _unbox(scalar: Any) -> Any:
     return scalar.reshape(()) if isinstance(scalar, np.ndarray) and scalar.size == 1 else scalar
 
 
-def _is_numpy_double(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and dtypes.is_double(value.dtype)
+def _is_narrowed_double(value: Any) -> bool:
+    is_double = isinstance(value, np.ndarray) and dtypes.is_double(value.dtype)
+    return is_double and jax.dtypes.canonicalize_dtype(np.float64) != np.float64
 
 
 @functools.cache

@@ -38,7 +38,7 @@ class Product(NamedTuple):
 def install() -> str:
     """Has tagged products rerouted from now on. Returns why that cannot be, or nothing."""
     try:
-        _compat.rewrite_tagged_jaxprs(_reroute)
+        _compat.rewrite_tagged_jaxprs(_rewrite)
     except (ImportError, AttributeError, TypeError) as error:
         return str(error)
     return ""
@@ -103,10 +103,12 @@ def _why_untouchable(equation: Any, formula: Formula) -> str:
     return ""
 
 
-def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
-    if len(module.platforms) != 1:
-        return jaxpr  # An export for several platforms, whose plans would differ.
+def _rewrite(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
+    # An export for several platforms would need several plans.
+    return _compat.untag(_reroute(jaxpr, module) if len(module.platforms) == 1 else jaxpr, gemm_p)
 
+
+def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
     def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
         device = device_for(module, formula, module.platforms[0])
         if formula.route == "auto":
