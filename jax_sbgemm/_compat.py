@@ -141,6 +141,13 @@ def is_plain(equation: Any, known: Sequence[str]) -> bool:
     return given <= {*known, "out_sharding"} and not any(map(is_unreduced, avals))
 
 
+def needs_partitioning_rule(equation: Any) -> bool:
+    """Under jax 0.12's `jax_partitioning`, only JAX's primitives lower on an explicit mesh."""
+    with equation.ctx.manager:
+        is_on = getattr(jax.config, "jax_partitioning", False)
+        return is_on and bool(jax.sharding.get_abstract_mesh().explicit_axes)
+
+
 def tagging(on: bool = True) -> contextlib.AbstractContextManager:
     """Tags the equations traced within, and those that any transformation derives from them.
 

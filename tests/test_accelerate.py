@@ -191,7 +191,7 @@ def test_a_sharded_batch_stays_split(fused, axis_type):
 
 
 @pytest.mark.no_gpu
-def test_an_unreduced_result_stays_with_xla(fused):
+def test_a_sum_over_devices_that_is_left_for_later_is_done_once(fused):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
     a = jax.device_put(A, NamedSharding(mesh, PartitionSpec("x")))
     partial_sums = PartitionSpec(unreduced={"x"})
@@ -203,9 +203,29 @@ def test_an_unreduced_result_stays_with_xla(fused):
         return lax.reduce_sum(a @ a, [0], out_sharding=partial_sums)
 
     with jax.set_mesh(mesh):
-        assert text(sb.accelerate(f), a) == text(f, a)
-        total = jax.jit(lambda a: jax.reshard(sb.accelerate(g)(a), PartitionSpec()))(a)
-    np.testing.assert_allclose(total, (A @ A).sum(0), rtol=1e-12)
+        assert routes(sb.accelerate(f), a) == ["xla"]
+        total = jax.jit(lambda a: jax.reshard(sb.accelerate(f)(a), PartitionSpec()))(a)
+        summed = jax.jit(lambda a: jax.reshard(sb.accelerate(g)(a), PartitionSpec()))(a)
+    np.testing.assert_allclose(total, (A * A).sum(0), rtol=1e-12)
+    np.testing.assert_allclose(summed, (A @ A).sum(0), rtol=1e-12)
+
+
+if hasattr(jax.config, "jax_partitioning"):  # From jax 0.12, as is reduction_order.
+
+    def test_an_order_of_summation_is_kept():
+        f = functools.partial(jnp.matmul, reduction_order="linear")
+        assert text(sb.accelerate(f), A, B) == text(f, A, B)
+
+    @pytest.mark.no_gpu
+    def test_jax_partitioning_still_lowers(fused):
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+        a = jax.device_put(A, NamedSharding(mesh, PartitionSpec("x")))
+        jax.config.update("jax_partitioning", True)
+        try:
+            with jax.set_mesh(mesh):
+                assert_gemm(jax.jit(sb.accelerate(jnp.matmul))(a, a), A, A)
+        finally:
+            jax.config.update("jax_partitioning", False)
 
 
 @pytest.mark.parametrize("platforms", [("cuda",), ("cpu", "cuda")])

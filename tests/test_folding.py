@@ -52,9 +52,9 @@ ONE_CALL = {
     "pages": lambda xp, a, b, c: (a.transpose(2, 0, 1) @ b.transpose(1, 2, 0)).transpose(1, 2, 0),
     "conjugate result": lambda xp, a, b, c: (2j * (a @ b.conj())).conj() * 1j,
     "units": lambda xp, a, b, c: (1j * a).conj() @ -b,
-    "scale and add": lambda xp, a, b, c: ((a @ b) / 4 + c.mT).mT,
+    "scale and add": lambda xp, a, b, c: ((a @ b) / (4 + 0j) + c.mT).mT,
     "subtract": lambda xp, a, b, c: a @ b - (1j * c).conj(),
-    "subtract from": lambda xp, a, b, c: c - 0.3 * (a @ b),
+    "subtract from": lambda xp, a, b, c: c - 0.3j * (a @ b),
     "batch sum": lambda xp, a, b, c: (a.mT @ b).sum(0),
     "outer": lambda xp, a, b, c: a[None] @ b[:, None],
 }

@@ -93,6 +93,8 @@ def _why_untouchable(equation: Any, formula: Formula) -> str:
     """What a `dot_general` means that its formula does not; empty if nothing."""
     if not _compat.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
         return "it asks for an order of summation, or for an unreduced result"
+    if _compat.needs_partitioning_rule(equation):
+        return "jax_partitioning has no rule for another product"
     if not has_product(types(formula)):
         return "there is nothing to multiply"
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
