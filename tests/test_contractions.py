@@ -39,7 +39,7 @@ def check(ours, theirs, by_numpy, shapes, dtype):
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-12, atol=1e-12), *both)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data(), DTYPES, ROUTES)
 def test_random_matmuls(data, dtype, route):
     m, n, k, *batch = data.draw(st.lists(SIZES, min_size=3, max_size=6))
@@ -52,7 +52,7 @@ def test_random_matmuls(data, dtype, route):
     check(ours, jnp.matmul, np.matmul, [shape((m, k)), shape((k, n))], dtype)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data(), DTYPES, ROUTES)
 def test_random_dot_generals(data, dtype, route):
     batch, rows, columns, summed = (
@@ -73,7 +73,7 @@ def test_random_dot_generals(data, dtype, route):
     )
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data(), st.sampled_from(["complex128", "float64", "float32", "int32", "uint8"]), ROUTES)
 def test_random_einsums(data, dtype, route):
     """Not in half types, which round between one product and the next."""

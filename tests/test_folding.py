@@ -66,9 +66,9 @@ def test_neighbours_become_part_of_the_call(native, force, name):
     force("kernel")
     (plan,) = sb.explain(sb.accelerate(functools.partial(f, jnp)))(*arguments)
     assert plan.route == "kernel"
-    assert operations(lower(f, *arguments)) == ["custom_call"]
-    force("fused")
-    check(f, arguments, lower(f, *arguments))
+    lowered = lower(f, *arguments)
+    assert operations(lowered) == ["custom_call"]
+    check(f, arguments, lowered)
 
 
 @pytest.mark.parametrize(("route", "dtype"), [("kernel", "uint8"), ("cublas", "complex128")])
