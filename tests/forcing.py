@@ -1,8 +1,9 @@
-"""Keeps tests of `accelerate` apart from the planner's estimates, which may change."""
+"""Takes the planner's estimates, or the compiler, out of tests that are about neither."""
 
 from dataclasses import replace
 
 from jax_sbgemm._api import dots, rerouting
+from jax_sbgemm._cuda import compiler
 
 
 def force_route(monkeypatch, route):
@@ -10,3 +11,8 @@ def force_route(monkeypatch, route):
     monkeypatch.setattr(
         rerouting, "dot_formula", lambda *given: replace(dots.dot_formula(*given), route=route)
     )
+
+
+def skip_compilation(monkeypatch):
+    """For a program that is lowered and never run."""
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"never run")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import skip_compilation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -112,7 +113,8 @@ def test_every_route_takes_axes_anywhere(route):
     ],
     ids=["matmul", "einsum", "dot_general"],
 )
-def test_no_transposed_copy_is_made(native, f):
+def test_no_transposed_copy_is_made(native, monkeypatch, f):
+    skip_compilation(monkeypatch)
     x = jax.ShapeDtypeStruct((3, 3, 3), "complex64")
     text = jax.jit(functools.partial(f, route="kernel")).lower(x, x).as_text()
     assert re.findall(r"= stablehlo\.(\w+)", text) == ["custom_call"]

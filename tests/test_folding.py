@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from forcing import force_route
+from forcing import force_route, skip_compilation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import random, widen
@@ -18,6 +18,12 @@ import jax_sbgemm as sb
 @pytest.fixture
 def force(monkeypatch):
     return functools.partial(force_route, monkeypatch)
+
+
+@pytest.fixture
+def unbuilt_kernel(native, monkeypatch):
+    force_route(monkeypatch, "kernel")
+    skip_compilation(monkeypatch)
 
 
 def lower(f, *arguments):
@@ -141,20 +147,17 @@ def test_a_zero_scale_keeps_nan_and_no_scale_overflows(force):
     check(f, arguments, lower(f, *arguments))
 
 
-def test_two_scales_are_not_multiplied_together(native, force):
-    force("kernel")
+def test_two_scales_are_not_multiplied_together(unbuilt_kernel):
     lowered = lower(lambda xp, a, b, c: 1e200 * (1e200 * (a @ b)), *cubes("float64"))
     assert operations(lowered) == ["custom_call", "broadcast_in_dim", "multiply"]
 
 
-def test_an_addend_that_xla_would_fuse_is_not_written_out(native, force):
-    force("kernel")
+def test_an_addend_that_xla_would_fuse_is_not_written_out(unbuilt_kernel):
     lowered = lower(lambda xp, a, b, c: a @ b + xp.sin(c), *cubes("float64"))
     assert operations(lowered) == ["custom_call", "sine", "add"]
 
 
-def test_a_reader_outside_the_function_is_left_alone(native, force):
-    force("kernel")
+def test_a_reader_outside_the_function_is_left_alone(unbuilt_kernel):
     lowered = jax.jit(lambda a, b, c: sb.accelerate(jnp.matmul)(a, b) + c).lower(*cubes("float64"))
     assert operations(lowered) == ["custom_call", "add"]
 

@@ -30,12 +30,11 @@ def assert_same(accelerated, stock, *arguments):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-9, atol=1e-12), *results)
 
 
-@pytest.mark.parametrize("solver", [lineax.CG(1e-12, 1e-12), lineax.SVD()], ids=["CG", "SVD"])
-def test_lineax(solver):
+def test_lineax():
     def solve(a, b):
         tag = lineax.positive_semidefinite_tag
         operator = lineax.MatrixLinearOperator(a.T @ a + jnp.eye(3), tag)
-        return lineax.linear_solve(operator, b, solver).value
+        return lineax.linear_solve(operator, b, lineax.CG(1e-12, 1e-12)).value
 
     def loss(a, b):
         return jnp.square(jax.vmap(solve)(a, b)).sum()

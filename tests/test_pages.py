@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.io
+from forcing import skip_compilation
 from oracle import INTEGERS, OPS, assert_gemm, operands, random
 
 import jax_sbgemm as sb
@@ -90,7 +91,9 @@ def test_the_gradient_of_a_shared_matrix_sums_over_pages():
     np.testing.assert_allclose(db, np.einsum("mnp,mkp->kn", g, a), rtol=1e-12)
 
 
-def test_the_pages_are_not_moved(native):
+def test_the_pages_are_not_moved(native, monkeypatch):
+    skip_compilation(monkeypatch)
+
     def f(a, b, c):
         return sb.strided_matrix_multiply_add(a, b, c, transpose="TN", route="kernel")
 
