@@ -25,6 +25,9 @@ from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._primitive import device_for, gemm_p
 from jax_sbgemm._routes import machine
 
+# XLA fuses a dot with its neighbours and calls cuBLAS itself, so only a clear lead replaces one.
+_LEAST_LEAD = 1.1
+
 DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
 
 
@@ -68,8 +71,10 @@ def _plan(
     longest = {formula.summed: (formula, last) for formula, last in neighbours.fold(equation, bare)}
     for formula, last in reversed(longest.values()):
         choice = choose(types(formula), device_of(equation, formula))
-        if choice.route != "xla" or not is_dot:
+        if not is_dot or (choice.route != "xla" and choice.lead >= _LEAST_LEAD):
             return Product(formula, choice, last)
+    if choice.route != "xla":
+        choice = Choice("xla", f"{choice.route} would gain too little to replace the dot", ())
     return Product(bare, choice, None)
 
 

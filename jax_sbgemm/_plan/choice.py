@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from jax_sbgemm._plan import dtypes, precision, route_cost
 from jax_sbgemm._plan.device import Device
@@ -27,6 +28,9 @@ class Choice:
     route: str
     reason: str
     others: tuple[tuple[str, str], ...]  # Each other route, and why it was not taken.
+    lead: float = (
+        math.inf
+    )  # The estimated time of XLA or cuBLAS over its own, where both are known.
 
 
 def choose(formula: Formula, device: Device) -> Choice:
@@ -57,7 +61,9 @@ def choose(formula: Formula, device: Device) -> Choice:
     best = min(seconds, key=seconds.__getitem__)
     for route in seconds:
         objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
-    return _choice(best, "estimated fastest" + _detail(best, formula, device), objections, "")
+    choice = _choice(best, "estimated fastest" + _detail(best, formula, device), objections, "")
+    library = min(seconds.get(route, math.inf) for route in ("xla", "cublas"))
+    return replace(choice, lead=library / seconds[best])
 
 
 def _detail(route: str, formula: Formula, device: Device) -> str:

@@ -15,7 +15,7 @@ _H100 = KNOWN_GPUS["sm_90"]
 
 # Seconds.
 _FUSED_LAUNCH, _FUSED_STEP = 2.5e-6, 3e-8
-_LIBRARY_LAUNCH = 5e-6
+_LIBRARY_LAUNCH, _LIBRARY_TILE = 5e-6, 2.5e-9
 
 # Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
 _FUSED_RATE = 3e12
@@ -50,7 +50,7 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
     k *= geometry.extent(*geometry.summed)
     results = geometry.extent(*geometry.batch) * round_up(m, _TILE) * round_up(n, _TILE)
     padded = results * (k + _DEPTH_OF_OVERHEAD)
-    computing = padded / _library_rate(geometry) / speed
+    computing = max(padded / _library_rate(geometry) / speed, results / _TILE**2 * _LIBRARY_TILE)
     multiplying = (computing**4 + (_LIBRARY_TRAFFIC * floor) ** 4) ** 0.25
     launches, copied = _extra_work(route, formula)
     return launches * _LIBRARY_LAUNCH + multiplying + copied / gpu.bandwidth
