@@ -90,7 +90,7 @@ def _deep_blocks(call: Call) -> Iterator[Block]:
             group = _fill(call, sizes, GROUP, "AB", budget)
             if not call.group_is_summed:
                 group = min(group, floor_power_of_two(1024 / (rows * columns)), 128)
-            sizes = _clamped(call, *sizes[:3], group)
+            sizes = _clamped(call, rows, columns, sizes[DEPTH], group)
         yield _block(call, "deep", sizes, _foldable(call, sizes))
 
 

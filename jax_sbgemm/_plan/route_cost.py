@@ -7,9 +7,9 @@ import math
 from jax_sbgemm._plan import blas, dtypes, precision
 from jax_sbgemm._plan.device import KNOWN_GPUS, Gpu
 from jax_sbgemm._plan.formula import Formula, Operand
-from jax_sbgemm._plan.geometry import Geometry, find_geometry, long_labels, orient
+from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
 from jax_sbgemm._plan.tile_search import best_tiling
-from jax_sbgemm._plan.tiling import round_up
+from jax_sbgemm._plan.tiling import ceil_divide
 
 _H100 = KNOWN_GPUS["sm_90"]
 
@@ -30,38 +30,55 @@ _TILE, _DEPTH_OF_OVERHEAD = 64, 32
 
 # Times the memory floor, at best.
 _FUSED_TRAFFIC, _LIBRARY_TRAFFIC = 1.15, 1.04
+_XLA_OVER_FUSED = 1.2
 
 
 def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
     formula, gpu = orient(formula), gpu or _H100
     if route == "kernel":
         return best_tiling(formula, gpu)[1]
-    geometry = find_geometry(formula)
-    floor = _bytes(*formula.operands, formula.result) / gpu.bandwidth
-    speed = gpu.multiprocessors * gpu.clock / (_H100.multiprocessors * _H100.clock)
-    speed /= 4 if dtypes.is_complex(formula.accumulator) else 1
-    speed /= gpu.double_slowdown / 2 if dtypes.is_double(formula.accumulator) else 1
     if route == "fused":
-        computing = formula.extent(formula.labels + formula.summed) / _FUSED_RATE / speed
-        waiting = _FUSED_LAUNCH + _FUSED_STEP * formula.extent(formula.summed)
-        return waiting + _FUSED_TRAFFIC * floor + computing
+        return _fused_seconds(formula, gpu)
+    seconds = _library_seconds(route, formula, gpu)
+    if route == "xla" and (formula.dtype.name == "float32" or dtypes.is_integer(formula.dtype)):
+        # XLA turns small products of these types into multiplies and a sum by itself.
+        return min(seconds, _XLA_OVER_FUSED * _fused_seconds(formula, gpu))
+    return seconds
 
+
+def _fused_seconds(formula: Formula, gpu: Gpu) -> float:
+    computing = formula.extent(formula.labels + formula.summed) / _FUSED_RATE / _speed(formula, gpu)
+    waiting = _FUSED_LAUNCH + _FUSED_STEP * formula.extent(formula.summed)
+    return waiting + _FUSED_TRAFFIC * _floor(formula, gpu) + computing
+
+
+def _library_seconds(route: str, formula: Formula, gpu: Gpu) -> float:
+    geometry = find_geometry(formula)
     m, n, k = geometry.mnk
-    k *= geometry.extent(*geometry.summed)
-    results = geometry.extent(*geometry.batch) * round_up(m, _TILE) * round_up(n, _TILE)
-    padded = results * (k + _DEPTH_OF_OVERHEAD)
-    computing = max(padded / _library_rate(geometry) / speed, results / _TILE**2 * _LIBRARY_TILE)
-    multiplying = (computing**4 + (_LIBRARY_TRAFFIC * floor) ** 4) ** 0.25
+    tiles = geometry.extent(*geometry.batch) * ceil_divide(m, _TILE) * ceil_divide(n, _TILE)
+    padded = tiles * _TILE**2 * (k * geometry.extent(*geometry.summed) + _DEPTH_OF_OVERHEAD)
+    computing = max(padded / _library_rate(formula) / _speed(formula, gpu), tiles * _LIBRARY_TILE)
+    multiplying = (computing**4 + (_LIBRARY_TRAFFIC * _floor(formula, gpu)) ** 4) ** 0.25
     launches, copied = _extra_work(route, formula)
     return launches * _LIBRARY_LAUNCH + multiplying + copied / gpu.bandwidth
+
+
+def _floor(formula: Formula, gpu: Gpu) -> float:
+    return _bytes(*formula.operands, formula.result) / gpu.bandwidth
+
+
+def _speed(formula: Formula, gpu: Gpu) -> float:
+    """Relative to an H100 on real numbers."""
+    speed = gpu.multiprocessors * gpu.clock / (_H100.multiprocessors * _H100.clock)
+    speed /= 4 if dtypes.is_complex(formula.accumulator) else 1
+    return speed / (gpu.double_slowdown / 2 if dtypes.is_double(formula.accumulator) else 1)
 
 
 def _bytes(*operands: Operand) -> int:
     return sum(math.prod(each.value.shape) * each.value.dtype.itemsize for each in operands)
 
 
-def _library_rate(geometry: Geometry) -> float:
-    formula = geometry.formula
+def _library_rate(formula: Formula) -> float:
     factors = formula.terms[0].factors
     aligned = all(
         each.value.shape[-1] * each.value.dtype.itemsize % 16 == 0
@@ -87,7 +104,9 @@ def _extra_work(route: str, formula: Formula) -> tuple[int, float]:
     """
     call = blas.fit(formula)
     factors = zip(formula.terms[0].factors, (call.a, call.b), strict=True)
-    copies = [2 * _bytes(factor) for factor, fit in factors if fit.copied or formula.is_weighted]
+    copies: list[float] = [
+        2 * _bytes(factor) for factor, fit in factors if fit.copied or formula.is_weighted
+    ]
     result = _bytes(formula.result)
     widened = formula.accumulator.itemsize / formula.dtype.itemsize
     if not call.complete or (route == "xla" and widened > 1):

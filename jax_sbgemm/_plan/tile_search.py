@@ -73,7 +73,7 @@ def finalists(
         key=lambda tiling: estimate_seconds(tiling, gpu, count_conflicts=False),
     )
     taken: Counter[Block] = Counter()
-    chosen = []
+    chosen: list[Tiling] = []
     for tiling in rough:
         taken[tiling.block] += 1
         if taken[tiling.block] <= _FINALISTS_PER_BLOCK and len(chosen) < count:
