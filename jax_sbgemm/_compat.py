@@ -53,12 +53,11 @@ def ffi_version() -> tuple[int, int]:
 
 def resolve_precision(precision: Any) -> Hashable:
     """As JAX resolves it, except that nothing at all means full precision."""
-    resolved = canonicalize_precision(precision)
+    resolved: Any = canonicalize_precision(precision)
     if resolved is None:
         return "highest"
-    if isinstance(resolved, tuple):
-        levels: Any = resolved
-        return max(levels, key=lambda level: level.value).name.lower()
+    if type(resolved) is tuple:  # A DotAlgorithm is a named one.
+        return max(resolved, key=lambda level: level.value).name.lower()
     if isinstance(resolved, jax.lax.DotAlgorithmPreset):
         return "default" if resolved.name == "DEFAULT" else resolved.name
     return resolved
@@ -117,6 +116,16 @@ def live_equations(closed_jaxpr: Any) -> Iterator[Any]:
                 yield from walk(inner)
 
     return walk(live_jaxpr(closed_jaxpr))
+
+
+def shardings(jaxpr: Any) -> Iterator[Any]:
+    """Those that inner jits and sharding constraints ask for; some are only placeholders."""
+    for equation in jaxpr.eqns:
+        yield from equation.params.get("in_shardings", ())
+        yield from equation.params.get("out_shardings", ())
+        yield equation.params.get("sharding")
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from shardings(inner)
 
 
 def weaken(value: jax.Array) -> jax.Array:

@@ -182,3 +182,10 @@ def test_the_gradient_of_a_mapped_product(route):
     by_a, by_b = jax.jit(jax.grad(lambda a, b: mapped(a, b).sum(), (0, 1)))(a, b)
     oracle.assert_gemm(by_a, np.ones_like(a), b, transpose="NT")
     oracle.assert_gemm(by_b, a, np.ones_like(b), transpose="TN")
+
+
+def test_a_zero_alpha_keeps_nan_out_of_its_own_gradient_alone(route):
+    a, b = np.ones((2, 1, 1, 1)), np.array([1, np.nan, 4]).reshape(3, 1, 1)
+    alpha = np.array([[2.0, 0, 3], [1, 1, 1]])
+    gradient = jax.grad(lambda a: sb.gemm(a, b, alpha=alpha, route=route).sum())(a)
+    assert_array_equal(gradient.ravel(), [14, np.nan])

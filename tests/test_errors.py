@@ -45,6 +45,7 @@ def test_bad_shapes_and_options(arguments, message):
         ({"b": None}, "b must be a JAX or NumPy array, got NoneType"),
         ({"a": np.array([["x", "y"]])}, "a must hold numbers"),
         ({"a": np.ma.masked_array(INTEGERS)}, "mask would be lost"),
+        ({"alpha": np.ma.masked_array(2)}, "mask would be lost"),
         ({"alpha": "2"}, "alpha must be a number"),
         ({"alpha": 0.5}, "alpha must be whole for a result of int32, got 0.5"),
         ({"alpha": np.nan}, "alpha must be whole"),

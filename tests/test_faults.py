@@ -164,3 +164,17 @@ def test_mapped_matvecs_that_feed_a_sum(route, k):
     a, x = operands("float64", k, 16_385, k, "NT")
     squares = jax.jit(jax.vmap(lambda v: jnp.sum(sb.gemm(a, v, route=route) ** 2)))(x)
     np.testing.assert_allclose(squares, ((x @ a.T) ** 2).sum(1))
+
+
+@pytest.mark.parametrize("algorithm", ["F32_F32_F32", "BF16_BF16_F32"])
+def test_a_dot_algorithm_spares_integers_and_imaginary_parts(route, algorithm):
+    ones = np.ones((9, 9), np.int32)
+    with jax.default_matmul_precision(algorithm):
+        assert sb.gemm(np.complex64(257j) * ones, ones, route=route)[0, 0] == 9 * 257j
+        with takes(route, "int32"):
+            assert sb.gemm((2**24 + 1) * ones, ones, route=route)[0, 0] == 9 * (2**24 + 1)
+
+
+def test_a_number_as_c_with_jit_disabled():
+    with jax.disable_jit():
+        assert sb.gemm(np.ones(3), np.ones(3), 2.0, alpha=2) == 8

@@ -47,8 +47,8 @@ def test_every_live_product_is_listed_after_vmap_and_grad():
 
 
 def test_options_reach_the_function_as_they_are():
-    a = np.ones((4, 3, 2), np.int32)
-    (plan,) = sb.explain(sb.gemm)(a, a, transpose="NT", alpha=2.0, route="fused")
+    a = np.ones((4, 3, 2), ">i4")
+    (plan,) = sb.explain(sb.gemm)(a, a, transpose="NT", alpha=np.array(2.0), route="fused")
     assert (plan.route, plan.reason) == ("fused", "asked for by name")
 
 
@@ -89,3 +89,16 @@ def test_the_kernel_has_a_tiling_for_any_size(dtype, sizes, ops, target):
     arguments = types(dtype, a if batch % 2 else (batch, *a), (batch, *b))
     (plan,) = sb.explain(sb.gemm, target)(*arguments, transpose=ops, route="kernel")
     assert " kernel on " in plan.reason
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_a_short_innermost_batch_axis_has_a_tiling(dtype, target):
+    mapped = jax.vmap(lambda a, b: sb.gemm(a, b, route="kernel"), (None, 2))
+    for a, b in (((17, 257), (257, 32, 3)), ((1, 257), (257, 16, 5))):
+        assert routes(mapped, *types(dtype, a, b), target=target) == ["kernel"]
+
+
+def test_symbolic_shapes_go_to_xla():
+    shape = jax.export.symbolic_shape("batch, 3, 3")
+    assert routes(sb.gemm, *types("float32", shape, shape)) == ["xla"]

@@ -138,3 +138,25 @@ def test_calls_are_captured_in_a_cuda_graph(route, tmp_path):
     for value in range(5):
         c = jnp.full((5, 4, 4), value + 1, "float32")
         np.testing.assert_array_equal(compiled(a, c, np.float32(value)), 2 * value * c)
+
+
+@pytest.mark.parametrize("route", ["auto", "kernel"], indirect=True)
+def test_an_outer_batch_with_its_own_alphas_stores_no_per_batch_terms(route):
+    def gradient(a, b, cotangent, alpha):
+        return jax.vjp(lambda a: sb.gemm(a, b, alpha=alpha, route=route), a)[1](cotangent)
+
+    arguments = types((64, 1, 64, 64), (64, 64, 16), (64, 64, 64, 16), (64, 64))
+    copied_out_b = 64 * 64 * 64 * 16 * 4
+    assert scratch_bytes(gradient, *arguments) < copied_out_b
+
+
+def test_dot_algorithms_reach_xla():
+    def lowered(a, b, **options):
+        traced = jax.jit(lambda a, b: sb.gemm(a, b, route="xla", **options)).trace(a, b)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    algorithm = jax.lax.DotAlgorithm(np.float16, np.float16, np.float32)
+    assert "lhs_precision_type = f16" in lowered(*types((9, 9), (9, 9)), precision=algorithm)
+    a, b = (*types((9, 9), dtype=jnp.float8_e4m3fn), *types((9, 9), dtype=jnp.float8_e5m2))
+    text = lowered(a, b, precision="ANY_F8_ANY_F8_F32", preferred_element_type="float32")
+    assert "rhs_precision_type = f8E5M2" in text

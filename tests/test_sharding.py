@@ -79,3 +79,21 @@ def test_auto_gathers_nothing(kind):
     assert "all-" not in jax.jit(product("auto")).lower(*arguments).compile().as_text()
     (plan,) = sb.explain(product("auto"), target="sm_90")(*arguments)
     assert plan.route in ("xla", "fused")
+
+
+def test_an_ignored_c_still_shards_the_result():
+    def steps(c):
+        return jax.lax.scan(lambda c, _: (sb.gemm(A[0], B, c, beta=0), None), c, length=2)[0]
+
+    expected = np.broadcast_to(A[0] @ B, C.shape)
+    mesh = mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        assert_allclose(jax.jit(steps)(*place(mesh, (C, P("x")))), expected)
+    mesh = mesh_of(AxisType.Auto)
+    assert_allclose(jax.shard_map(steps, mesh=mesh, in_specs=P("x"), out_specs=P("x"))(C), expected)
+
+
+def test_explain_sees_the_shardings_of_a_jit():
+    f = jax.jit(sb.gemm, in_shardings=NamedSharding(mesh_of(AxisType.Auto), P("x")))
+    a = jax.ShapeDtypeStruct((100_000, 16, 16), "int32")
+    assert sb.explain(f, "sm_90")(a, a)[0].route in ("xla", "fused")

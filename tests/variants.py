@@ -105,6 +105,7 @@ VARIANTS = [
     Variant("float64", "mkx,knx->mnx", "x70 m3 n4 k5", c="mnx"),
     Variant("uint8", "mkx,knx->mnx", "x701 m3 n4 k5"),
     Variant("uint16", "mxk,kxn->xmn", "x9 m3 n5 k7"),
+    Variant("uint16", "mxk,kxn->xmn", "x9 m3 n17 k19"),
     Variant("bfloat16", "xmk,xkn->xmn", "x5 m33 n33 k33"),
     Variant("float16", "xkm,xnk,x->xmn", "x5 m32 n32 k32", c="xmn"),
     Variant("int8", "xmk,xkn->xmn", "x3 m64 n64 k64", result="int32"),

@@ -75,14 +75,16 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
 
     def plans(*args: Any, **kwargs: Any) -> Plans:
         device = _device(target)
-        spread = any(map(_is_on_several_devices, jax.tree.leaves((args, kwargs))))
+        jaxpr = _trace(f, args, kwargs)
+        shardings = [*map(_sharding, jax.tree.leaves((args, kwargs))), *_compat.shardings(jaxpr)]
+        spread = any(getattr(each, "num_devices", 1) > 1 for each in shardings)
 
         def device_of(equation: Any, _: Formula) -> Device:
             mesh = equation.outvars[0].aval.sharding.mesh
             split = spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)
             return replace(device, partitioned=split)
 
-        return Plans(_plans(_trace(f, args, kwargs), device_of))
+        return Plans(_plans(jaxpr, device_of))
 
     return plans
 
@@ -93,15 +95,14 @@ def _device(target: str | None) -> Device:
     return machine.describe(target or _compat.default_platform())
 
 
-def _is_on_several_devices(leaf: Any) -> bool:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return sharding is not None and sharding.num_devices > 1
+def _sharding(leaf: Any) -> Any:
+    return None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
 
 
 def _trace(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> core.Jaxpr:
     """Arrays are traced. Numbers, strings and the like reach `f` as they are."""
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {nth: leaf for nth, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays = {nth: _native_order(leaf) for nth, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(traced: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | traced).values())
@@ -111,7 +112,12 @@ def _trace(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> core.J
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+    is_numpy = isinstance(leaf, np.ndarray) and leaf.ndim > 0
+    return is_numpy or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _native_order(leaf: Any) -> Any:
+    return np.asarray(leaf, leaf.dtype.newbyteorder("=")) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _plans(jaxpr: core.Jaxpr, device_of: rerouting.DeviceOf) -> Iterator[Plan]:

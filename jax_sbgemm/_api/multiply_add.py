@@ -6,14 +6,15 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_sbgemm import _compat
 from jax_sbgemm._api import operands, options, scalars
 from jax_sbgemm._api.labelling import Labelling
 from jax_sbgemm._api.page_labelling import PageLabelling
-from jax_sbgemm._plan.formula import Formula, Operand, Term, within
-from jax_sbgemm._primitive import evaluate
+from jax_sbgemm._plan.formula import Formula, Operand, Term
+from jax_sbgemm._primitive import evaluate, evaluate_without_addend
 
 Layout = type[Labelling] | type[PageLabelling]
 
@@ -80,6 +81,8 @@ def _gemm(
     beta: jax.Array | None,
     static: _Static,
 ) -> jax.Array:
+    # With jit disabled, numbers arrive as they were given.
+    a, b, c = jax.tree.map(jnp.asarray, (a, b, c))
     arrays = _named(static.layout, a, b, c)
     dtype = operands.result_dtype(arrays, static.preferred, static.complex_scalars)
     accumulator = operands.accumulator_dtype(arrays, dtype)
@@ -95,15 +98,11 @@ def _gemm(
         )
 
     terms = [Term(labelling.factors(), scale("alpha", alpha, static.alpha))]
-    if c is not None and static.beta != "zero":
+    if c is not None:
         if jax.typeof(c).weak_type:
             c = lax.convert_element_type(c, accumulator)
         terms.append(Term((labelling.addend(c),), scale("beta", beta, static.beta)))
 
-    # Only an ignored c can hold a label that no term has.
-    labels = within(labelling.labels, "".join(term.labels for term in terms))
     precision = _compat.resolve_precision(static.precision)
-    result = evaluate(Formula(tuple(terms), labels, dtype, accumulator, precision, static.route))
-    if labels == labelling.labels:
-        return result
-    return lax.broadcast_in_dim(result, labelling.shape, [*map(labelling.labels.index, labels)])
+    formula = Formula(tuple(terms), labelling.labels, dtype, accumulator, precision, static.route)
+    return evaluate_without_addend(formula) if static.beta == "zero" else evaluate(formula)

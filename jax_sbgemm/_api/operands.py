@@ -32,13 +32,17 @@ def check_array(name: str, value: Any) -> Any:
         check_fits(name, np.asarray(value), jax.dtypes.canonicalize_dtype(np.int64))
     if not isinstance(value, np.ndarray | np.generic):
         return value
-    if np.ma.isMaskedArray(value):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its `filled`.")
+    refuse_mask(name, value)
     kind_rank(name, value.dtype)
     array = np.asarray(value, value.dtype.newbyteorder("="))
     if is_narrowed_integer(array.dtype):
         check_fits(name, array, jax.dtypes.canonicalize_dtype(array.dtype))
     return array
+
+
+def refuse_mask(name: str, value: Any) -> None:
+    if np.ma.isMaskedArray(value):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its `filled`.")
 
 
 def is_narrowed_integer(dtype: np.dtype) -> bool:

@@ -39,6 +39,7 @@ def convert_all(
 def _check(name: str, value: Any) -> None:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         operands.kind_rank(name, value.dtype)
+        operands.refuse_mask(name, value)
     elif not isinstance(value, int | float | complex):
         raise TypeError(
             f"{name} must be a number or an array of numbers, got {type(value).__name__}. "

@@ -92,6 +92,8 @@ def _deep_blocks(call: Call) -> Iterator[Block]:
                 group = min(group, floor_power_of_two(1024 / (rows * columns)), 128)
             sizes = _clamped(call, rows, columns, sizes[DEPTH], group)
         yield _block(call, "deep", sizes, _foldable(call, sizes))
+    # Fits any GPU, whatever the layout.
+    yield _block(call, "deep", _clamped(call, 16, 16, 16, 1), NONE)
 
 
 def _block(call: Call, kernel: str, sizes: Sequence[int], folded: int) -> Block:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from jax_sbgemm._plan import dtypes, precision, route_cost
 from jax_sbgemm._plan.device import Device
-from jax_sbgemm._plan.formula import Formula, within, without
+from jax_sbgemm._plan.formula import Formula, without
 from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
 from jax_sbgemm._plan.tile_search import best_tiling
 
@@ -28,9 +28,7 @@ class Choice:
     route: str
     reason: str
     others: tuple[tuple[str, str], ...]  # Each other route, and why it was not taken.
-    lead: float = (
-        math.inf
-    )  # The estimated time of XLA or cuBLAS over its own, where both are known.
+    lead: float = math.inf  # The estimated time of a plain dot over its own, on a GPU.
 
 
 def choose(formula: Formula, device: Device) -> Choice:
@@ -44,7 +42,7 @@ def choose(formula: Formula, device: Device) -> Choice:
             )
         reason = "asked for by name" + _detail(formula.route, formula, device)
         return _choice(formula.route, reason, refusals, "not asked for")
-    if any(not isinstance(size, int) for size in formula.sizes.values()):
+    if _is_symbolic(formula):
         return _choice("xla", "the shapes are symbolic", refusals, "needs known shapes")
     if not has_product(formula):
         return _choice("fused", "there is nothing to multiply", refusals, "not needed")
@@ -53,16 +51,16 @@ def choose(formula: Formula, device: Device) -> Choice:
     suitable = [route for route in ROUTES if not objections[route]]
     if device.platform != "cuda" and "fused" in suitable:
         reason = "XLA's own product is slow at sums this short"
-        return _choice("fused", objections["xla"] or reason, objections, reason)
+        return _choice("fused", reason, objections, reason)
     if len(suitable) < 2:
-        return _choice([*suitable, "xla"][0], "no other route suits", objections, "")
+        return _choice("xla", "no other route suits", objections, "")
 
     seconds = {route: route_cost.estimate_seconds(route, formula, device.gpu) for route in suitable}
     best = min(seconds, key=seconds.__getitem__)
     for route in seconds:
         objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
     choice = _choice(best, "estimated fastest" + _detail(best, formula, device), objections, "")
-    library = min(seconds.get(route, math.inf) for route in ("xla", "cublas"))
+    library = min(seconds["xla"], route_cost.bare_library_seconds(formula, device.gpu))
     return replace(choice, lead=library / seconds[best])
 
 
@@ -74,6 +72,10 @@ def _detail(route: str, formula: Formula, device: Device) -> str:
 
 def has_product(formula: Formula) -> bool:
     return formula.is_product and not any(size == 0 for size in formula.sizes.values())
+
+
+def _is_symbolic(formula: Formula) -> bool:
+    return any(not isinstance(size, int) for size in formula.sizes.values())
 
 
 def _choice(route: str, reason: str, objections: dict[str, str], otherwise: str) -> Choice:
@@ -90,6 +92,8 @@ def _refusal(route: str, formula: Formula, device: Device) -> str:
             return reason
         if device.gpu is None:
             return f"it needs an NVIDIA GPU, and the platform is {device.platform}"
+        if _is_symbolic(formula):
+            return "it needs known shapes"
     for operand in (*formula.operands, formula.result):
         if not dtypes.is_standard(operand.value.dtype):
             return f"only XLA multiplies {operand.value.dtype.name}"
@@ -127,11 +131,11 @@ def _objection(route: str, formula: Formula, device: Device) -> str:
         return f"the platform is {device.platform}"
     if route in NATIVE_ROUTES and device.partitioned:
         return "the program spans several devices, and a native call would gather its operands"
-    if route in ("xla", "cublas") and _weighting_copies_out(formula):
+    if route == "cublas" and formula.labels_spread_by_weight:
         return "it would copy a broadcast operand out to apply alpha"
     if route == "cublas" and _has_one_sided_sum(formula):
         return "it would copy a broadcast operand out to sum over it"
-    if route == "fused" and not _weighting_copies_out(formula):
+    if route == "fused":
         return _fused_objection(formula, device.platform)
     return ""
 
@@ -147,16 +151,6 @@ def _fused_objection(formula: Formula, platform: str) -> str:
     if platform == "cpu" and max(m, n) > _LARGEST_FUSED_ON_CPU:
         return f"on a CPU it suits up to {_LARGEST_FUSED_ON_CPU} rows and columns"
     return ""
-
-
-def _weighting_copies_out(formula: Formula) -> bool:
-    """A scale that varies within the sum goes into the factors, which must have its labels."""
-    product = formula.terms[0]
-    if not (product.scale and formula.is_weighted):
-        return False
-    labels = long_labels(formula, product.scale.labels)
-    missing = sorted((without(labels, factor.labels) for factor in product.factors), key=len)
-    return bool(missing[0] or within(missing[1], formula.labels))
 
 
 def _has_one_sided_sum(formula: Formula) -> bool:

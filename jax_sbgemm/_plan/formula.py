@@ -101,6 +101,17 @@ class Formula:
         return scale is not None and self.extent(within(scale.labels, self.summed)) != 1
 
     @property
+    def labels_spread_by_weight(self) -> str:
+        """Those along which a factor would be copied out, to move such a scale into the factors."""
+        product = self.terms[0]
+        if product.scale is None or not self.is_weighted:
+            return ""
+        missing = (without(product.scale.labels, factor.labels) for factor in product.factors)
+        by_carrier, by_other = sorted(missing, key=len)
+        spread = unique(by_carrier + within(by_other, self.labels))
+        return "".join(label for label in spread if self.extent(label) != 1)
+
+    @property
     def addend(self) -> Term | None:
         return self.terms[1] if len(self.terms) == 2 else None
 

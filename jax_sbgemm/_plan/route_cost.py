@@ -15,7 +15,7 @@ _H100 = KNOWN_GPUS["sm_90"]
 
 # Seconds.
 _FUSED_LAUNCH, _FUSED_STEP = 2.5e-6, 3e-8
-_LIBRARY_LAUNCH, _LIBRARY_TILE = 5e-6, 2.5e-9
+_LIBRARY_LAUNCH, _LIBRARY_TILE = 3.5e-6, 2.5e-9
 
 # Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
 _FUSED_RATE = 3e12
@@ -39,7 +39,10 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
         return best_tiling(formula, gpu)[1]
     if route == "fused":
         return _fused_seconds(formula, gpu)
-    seconds = _library_seconds(route, formula, gpu)
+    launches, copied = _extra_work(route, formula)
+    seconds = (
+        bare_library_seconds(formula, gpu) + launches * _LIBRARY_LAUNCH + copied / gpu.bandwidth
+    )
     if route == "xla" and (formula.dtype.name == "float32" or dtypes.is_integer(formula.dtype)):
         # XLA turns small products of these types into multiplies and a sum by itself.
         return min(seconds, _XLA_OVER_FUSED * _fused_seconds(formula, gpu))
@@ -52,15 +55,14 @@ def _fused_seconds(formula: Formula, gpu: Gpu) -> float:
     return waiting + _FUSED_TRAFFIC * _floor(formula, gpu) + computing
 
 
-def _library_seconds(route: str, formula: Formula, gpu: Gpu) -> float:
-    geometry = find_geometry(formula)
+def bare_library_seconds(formula: Formula, gpu: Gpu | None) -> float:
+    """The product alone, as if every copy around it were fused away."""
+    geometry, gpu = find_geometry(formula), gpu or _H100
     m, n, k = geometry.mnk
     tiles = geometry.extent(*geometry.batch) * ceil_divide(m, _TILE) * ceil_divide(n, _TILE)
     padded = tiles * _TILE**2 * (k * geometry.extent(*geometry.summed) + _DEPTH_OF_OVERHEAD)
     computing = max(padded / _library_rate(formula) / _speed(formula, gpu), tiles * _LIBRARY_TILE)
-    multiplying = (computing**4 + (_LIBRARY_TRAFFIC * _floor(formula, gpu)) ** 4) ** 0.25
-    launches, copied = _extra_work(route, formula)
-    return launches * _LIBRARY_LAUNCH + multiplying + copied / gpu.bandwidth
+    return _LIBRARY_LAUNCH + (computing**4 + (_LIBRARY_TRAFFIC * _floor(formula, gpu)) ** 4) ** 0.25
 
 
 def _floor(formula: Formula, gpu: Gpu) -> float:
@@ -97,7 +99,7 @@ def _library_rate(formula: Formula) -> float:
 
 
 def _extra_work(route: str, formula: Formula) -> tuple[int, float]:
-    """The launches, and the bytes moved around the product itself.
+    """The further launches, and the bytes moved around the product itself.
 
     XLA calls cuBLAS too, and needs much the same copies. But it also tries kernels of its own and
     fuses with its neighbours, so it wins a tie.
@@ -114,4 +116,4 @@ def _extra_work(route: str, formula: Formula) -> tuple[int, float]:
     elif formula.addend or call.labels != long_labels(formula, formula.labels):
         copies.append(2 * result)
     calls = formula.extent("".join(call.axes[4:])) if route == "cublas" else 1
-    return calls + len(copies), sum(copies) + (route == "cublas")
+    return calls - 1 + len(copies), sum(copies) + (route == "cublas")

@@ -27,7 +27,7 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: b
     """The tile in the buffer's own order, with the widest copy that its alignment allows.
 
     Lines off 16 bytes are either copied in narrower chunks, which realigns them, or keep their
-    `skew`. Below 4 bytes there is no choice.
+    `skew`. There is no asynchronous copy of under 4 bytes.
     """
     item, strides = buffer.dtype.itemsize, buffer.strides
     spanned = [axis for axis, size in enumerate(block.sizes) if size > 1 and strides[axis]]
@@ -66,8 +66,11 @@ def plain_layout(buffer: Buffer, block: Block, extents: tuple[int, ...], skew: b
     alignment = math.gcd(
         start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
     )
-    if alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
-        return layout(dense, alignment, line_alignment, flat=False, skewed=False)
+    # Room for a skew would dwarf a short line.
+    is_short = sizes[2] * item < SECTOR_BYTES
+    if is_short or alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
+        copy_bytes = alignment if alignment >= _NARROWEST_ASYNC_COPY else item
+        return layout(dense, copy_bytes, line_alignment, flat=False, skewed=False)
 
     # Each pitch leaves room for the skew, and equals its stride modulo a sector.
     width, sector = _WIDEST_COPY // item, SECTOR_BYTES // item

@@ -6,10 +6,10 @@ from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from jax_sbgemm._primitive import autodiff, batching, lowering, shapes
-from jax_sbgemm._primitive.core import evaluate, gemm_p
+from jax_sbgemm._primitive.core import evaluate, evaluate_without_addend, gemm_p
 from jax_sbgemm._primitive.lowering import device_for
 
-__all__ = ["device_for", "evaluate", "gemm_p"]
+__all__ = ["device_for", "evaluate", "evaluate_without_addend", "gemm_p"]
 
 gemm_p.def_abstract_eval(shapes.abstract_eval)
 jax_batching.primitive_batchers[gemm_p] = batching.batch

@@ -8,14 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.core import ShapedArray
 from jax.interpreters import ad
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, unique, within
-from jax_sbgemm._primitive.core import evaluate, gemm_p
+from jax_sbgemm._primitive.core import as_type, evaluate, gemm_p
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) -> tuple[Any, Any]:
@@ -40,7 +37,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) ->
     for term in others:
         addend = total if len(total.factors) == 1 else Term((_sum(formula, total),))
         total = Term((_sum(formula, term, addend),))
-    return result, _as_type(_sum(formula, total), formula.labels, aval)
+    return result, as_type(_sum(formula, total), formula.labels, aval)
 
 
 def transpose(cotangent: Any, *values: Any, formula: Formula) -> list[Any]:
@@ -77,7 +74,7 @@ def _pull_back(formula: Formula, term: Term, nth: int, cotangent: Operand) -> ja
     result = _sum(replace(formula, labels=linear.labels, dtype=dtype), pulled)
     if takes_real_part:
         result = replace(result, value=jnp.real(result.value).astype(aval.dtype))
-    return _as_type(result, linear.labels, aval)
+    return as_type(result, linear.labels, aval)
 
 
 def _sum(formula: Formula, *terms: Term) -> Operand:
@@ -91,16 +88,3 @@ def _sum(formula: Formula, *terms: Term) -> Operand:
     ):
         return only
     return Operand(evaluate(replace(formula, terms=terms, labels=labels)), labels)
-
-
-def _as_type(operand: Operand, labels: str, aval: ShapedArray) -> jax.Array:
-    """Broadcasts over the labels that the operand lacks, and shards it as the type says."""
-    value = operand.value
-    if operand.labels == labels and jax.typeof(value).sharding.spec == aval.sharding.spec:
-        return value
-    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*aval.sharding.spec))
-    axes = [labels.index(label) for label in operand.labels]
-    explicit = aval.sharding.mesh.explicit_axes
-    return lax.broadcast_in_dim(
-        value, aval.shape, axes, out_sharding=sharding if explicit else None
-    )

@@ -8,11 +8,14 @@ from functools import partial
 import jax
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import xla
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sbgemm import _compat
-from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._plan.formula import Formula, Operand, within
+from jax_sbgemm._primitive.shapes import abstract_eval
 
 gemm_p = Primitive("sbgemm")
 gemm_p.def_impl(partial(xla.apply_primitive, gemm_p))
@@ -33,6 +36,28 @@ def evaluate(formula: Formula) -> jax.Array:
     return gemm_p.bind(*values, formula=formula.with_values([None] * len(values)))
 
 
+def evaluate_without_addend(formula: Formula) -> jax.Array:
+    """For a beta known to be 0: C is not read, but still shapes and shards the result."""
+    avals = [jax.typeof(operand.value) for operand in formula.operands]
+    labels = within(formula.labels, formula.terms[0].labels)
+    product = evaluate(replace(formula, terms=formula.terms[:1], labels=labels))
+    product = vary(product, frozenset().union(*map(_compat.varying_axes, avals)))
+    return as_type(Operand(product, labels), formula.labels, abstract_eval(*avals, formula=formula))
+
+
 def vary(value: jax.Array, axes: frozenset) -> jax.Array:
     missing = axes - _compat.varying_axes(value)
     return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
+
+
+def as_type(operand: Operand, labels: str, aval: ShapedArray) -> jax.Array:
+    """Broadcasts over the labels that the operand lacks, and shards it as the type says."""
+    value = operand.value
+    if operand.labels == labels and jax.typeof(value).sharding.spec == aval.sharding.spec:
+        return value
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*aval.sharding.spec))
+    axes = [labels.index(label) for label in operand.labels]
+    explicit = aval.sharding.mesh.explicit_axes
+    return lax.broadcast_in_dim(
+        value, aval.shape, axes, out_sharding=sharding if explicit else None
+    )

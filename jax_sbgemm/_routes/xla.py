@@ -1,37 +1,56 @@
 """The route through XLA's own product."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan import dtypes, precision
 from jax_sbgemm._plan.device import Device
-from jax_sbgemm._plan.formula import Formula, within
+from jax_sbgemm._plan.formula import Formula, Operand, within, without
 from jax_sbgemm._routes import elementwise
 
 
 def apply(formula: Formula, device: Device) -> jax.Array:
+    if spreading := within(formula.labels_spread_by_weight, formula.labels):
+        return _in_slices(formula, spreading[0], device)
     formula = elementwise.absorb_weight(formula)
     a, b = formula.terms[0].factors
     labels = within(formula.labels, a.labels + b.labels)
-    dtype = _operand_dtype(formula, device)
-    precision: Any = formula.precision
+    narrow = _stays_narrow(formula, device)
+    allowed: Any = precision.effective(formula)
     product = jnp.einsum(
         f"{a.labels},{b.labels}->{labels}",
-        elementwise.load(a, dtype),
-        elementwise.load(b, dtype),
-        precision=precision,
+        *(each.value if narrow else elementwise.load(each, formula.accumulator) for each in (a, b)),
+        precision=allowed,
         preferred_element_type=formula.accumulator,
     )
     return elementwise.finish_product(formula, product, labels)
 
 
-def _operand_dtype(formula: Formula, device: Device) -> np.dtype:
-    """Narrow floats stay narrow for the matrix units. XLA's CPU backend lacks some such dots."""
+def _stays_narrow(formula: Formula, device: Device) -> bool:
+    """The matrix units take halves and fp8 as they are. XLA's CPU backend lacks some such dots."""
     a, b = (factor.value.dtype for factor in formula.terms[0].factors)
-    narrow = dtypes.is_half(a) or not dtypes.is_standard(a)
-    if a == b and narrow and formula.accumulator == np.float32 and device.platform != "cpu":
-        return a if jnp.issubdtype(a, jnp.floating) else formula.accumulator
-    return formula.accumulator
+    fp8 = all(each.name.startswith("float8") for each in (a, b))
+    narrow = fp8 or (a == b and dtypes.is_half(a))
+    return narrow and formula.accumulator.name == "float32" and device.platform != "cpu"
+
+
+def _in_slices(formula: Formula, label: str, device: Device) -> jax.Array:
+    """One index of a label at a time, so that no factor is copied out along it."""
+
+    def sliced(operand: Operand, index: jax.Array) -> Operand:
+        if label not in operand.labels:
+            return operand
+        axis = operand.labels.index(label)
+        value = lax.dynamic_index_in_dim(operand.value, index, axis, keepdims=False)
+        return replace(operand, value=value, labels=without(operand.labels, label))
+
+    def at(index: jax.Array) -> jax.Array:
+        one = formula.with_operands(sliced(operand, index) for operand in formula.operands)
+        return apply(replace(one, labels=without(formula.labels, label)), device)
+
+    stacked = lax.map(at, jnp.arange(formula.extent(label)))
+    return jnp.moveaxis(stacked, 0, formula.labels.index(label))
