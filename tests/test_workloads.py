@@ -1,4 +1,4 @@
-"""The whole-program benchmark, at a size that a CPU takes."""
+"""The whole-program command, at a size that a CPU takes."""
 
 import csv
 import io
@@ -13,15 +13,15 @@ SCALE = 1e-5
 
 
 @pytest.fixture
-def benchmark(monkeypatch):
+def command(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1])
     from benchmarks.workloads import __main__
 
     return __main__
 
 
-def test_the_command_compares_and_times(benchmark, capsys):
-    assert benchmark.main(["stiffness-f64", "--scale", str(SCALE), "--also", "fused"]) == 0
+def test_the_command_compares_and_times(command, capsys):
+    assert command.main(["stiffness-f64", "--scale", str(SCALE), "--also", "fused"]) == 0
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
     assert [(row["pass"], row["variant"]) for row in rows] == [
         (which, variant)
@@ -32,24 +32,23 @@ def test_the_command_compares_and_times(benchmark, capsys):
 
 
 @pytest.mark.parametrize("wrong", [1.001, np.nan])
-def test_a_wrong_result_is_seen(benchmark, wrong):
+def test_a_wrong_result_is_seen(command, wrong):
     assert (
-        not benchmark.relative_error([1.0 * np.ones(2), wrong * np.ones(2)], [np.ones(2)] * 2)
-        < 1e-4
+        not command.relative_error([1.0 * np.ones(2), wrong * np.ones(2)], [np.ones(2)] * 2) < 1e-4
     )
 
 
 @pytest.mark.parametrize(
     "name", ["wilson-c128", "lindblad-16-c128", "kalman-12-f64", "beaver-64-u64", "transformer-f32"]
 )
-def test_the_variants_agree(benchmark, name):
-    types = benchmark.input_types(name, SCALE)
+def test_the_variants_agree(command, name):
+    types = command.input_types(name, SCALE)
     inputs = jax.tree.map(lambda x: random(x.shape, x.dtype), types)
-    programs = benchmark.variants(benchmark.WORKLOADS[name], ["fused"])
+    programs = command.variants(command.WORKLOADS[name], ["fused"])
     with jax.default_matmul_precision("highest"):
         if "beaver" not in name:
             inputs = jax.tree.map(lambda x: x / 4, inputs)
         expected, *others = (jax.jit(program)(*inputs) for program in programs.values())
-    assert benchmark.relative_error(others, [expected] * len(others)) < (
+    assert command.relative_error(others, [expected] * len(others)) < (
         1e-5 if "f32" in name else 1e-12
     )
