@@ -14,9 +14,7 @@ export PYTHONPATH="$work/site" PYTHONSAFEPATH=1
 python -m jax_sbgemm doctor
 python -m pytest --require-gpu --numprocesses=auto --quiet "$@"
 
-# An allocation for each buffer, so that memcheck sees where one ends.
-export XLA_PYTHON_CLIENT_ALLOCATOR=platform
 for tool in memcheck racecheck; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --target-processes all \
-    python -m pytest --require-gpu --numprocesses=6 --quiet tests/test_kernels.py -k test_values
+  PYTHONPATH="$PYTHONPATH:tests" compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    python tests/sanitize.py
 done

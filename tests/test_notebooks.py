@@ -17,7 +17,7 @@ def default_settings():
 
 
 def test_the_tour():
-    cells = json.loads((ROOT / "notebooks/tour.ipynb").read_text())["cells"]
+    cells = json.loads((ROOT / "notebooks/tour.ipynb").read_bytes())["cells"]
     names = {}
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
     assert names["d"].shape == (100_000, 3, 3)

@@ -35,7 +35,7 @@ class Plans(tuple[Plan, ...]):
     """A function's plans in program order, shown as a table."""
 
     def __repr__(self) -> str:
-        return self._table("simple_grid", maxcolwidths=[None, None, 28, 48])
+        return self._table("grid", maxcolwidths=[None, None, 28, 48])
 
     def _repr_html_(self) -> str:
         return f'<div style="white-space: pre-line">{self._table("html")}</div>'

@@ -16,6 +16,8 @@ class Nvrtc:
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
         self.version = f"{major.value}.{minor.value}"
+        # From 12.9 it may answer from the driver's cache, and then logs nothing about spills.
+        self._own_options = ["--no-cache"] if (major.value, minor.value) >= (12, 9) else []
         # Some NVRTC wheels cannot find this sibling of theirs unless it is already loaded.
         with contextlib.suppress(libraries.Missing):
             libraries.open_library(str(self.file.with_name(f"libnvrtc-builtins.so.{self.version}")))
@@ -29,6 +31,7 @@ class Nvrtc:
         self, source: str, headers: Mapping[str, str], options: Sequence[str]
     ) -> tuple[bytes, str]:
         """The cubin and the compiler's log."""
+        options = [*options, *self._own_options]
         program = ctypes.c_void_p()
         self._call(
             "nvrtcCreateProgram",
