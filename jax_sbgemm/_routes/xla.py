@@ -21,9 +21,10 @@ def apply(formula: Formula, device: Device) -> jax.Array:
     labels = within(formula.labels, a.labels + b.labels)
     narrow = _stays_narrow(formula, device)
     allowed: Any = precision.effective(formula)
+    # einsum reverses its operands, so this order gives the dot that `jnp.matmul` would.
     product = jnp.einsum(
-        f"{a.labels},{b.labels}->{labels}",
-        *(each.value if narrow else elementwise.load(each, formula.accumulator) for each in (a, b)),
+        f"{b.labels},{a.labels}->{labels}",
+        *(each.value if narrow else elementwise.load(each, formula.accumulator) for each in (b, a)),
         precision=allowed,
         preferred_element_type=formula.accumulator,
     )

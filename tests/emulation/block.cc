@@ -77,8 +77,9 @@ void commit_copies() { groups.emplace_back(); }
 void finish_copies(unsigned pending) {
   for (; groups.size() > pending + 1; groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
-      std::memset(copy.to, 0, copy.bytes);
-      if (copy.valid) std::memcpy(copy.to, copy.from, copy.valid);
+      // Like compute-sanitizer, count a partial copy as a read of the whole chunk.
+      if (copy.valid) std::memcpy(copy.to, copy.from, copy.bytes);
+      std::memset(static_cast<char*>(copy.to) + copy.valid, 0, copy.bytes - copy.valid);
     }
   }
 }

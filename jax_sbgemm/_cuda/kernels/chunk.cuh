@@ -24,6 +24,22 @@ struct Fetch {
   }
 };
 
+// A partial copy still reads its whole chunk, which at the end of a buffer it must not.
+template <bool Cached>
+struct CarefulFetch : Fetch<Cached> {
+  template <int Width, class T>
+  static INLINE void part(T* shared, const T* global, int /*begin*/, int end) {
+    if (end == 0 || end == Width) {
+      Fetch<Cached>::template whole<Width>(shared, global, end > 0);
+    } else {
+#pragma unroll
+      for (int nth = 0; nth < Width; ++nth) {
+        Fetch<Cached>::template whole<1>(shared + nth, global + nth, nth < end);
+      }
+    }
+  }
+};
+
 struct Store {
   template <int Width, class T>
   static INLINE void whole(const T* shared, T* global, bool inside) {

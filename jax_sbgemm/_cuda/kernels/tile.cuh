@@ -19,16 +19,22 @@ class Tile {
       measure<1, layout.middle>(arguments, position);
       measure<2, layout.inner>(arguments, position);
       aligned_ = is_aligned_as_planned(buffer.data);
+      if constexpr (has_parts) at_buffer_end_ = last_chunk_passes_end(arguments);
       shared_ = reinterpret_cast<T*>(memory + layout.offset);
       if (layout.skewed && aligned_) shared_ += reinterpret_cast<u64>(global_) % sector / size;
     }
   }
 
-  INLINE void fetch() const { move<Fetch<layout.cached>>(); }
+  INLINE void fetch() const {
+    if constexpr (has_parts) {
+      if (aligned_ && at_buffer_end_) return move_aligned<CarefulFetch<layout.cached>, 1>();
+    }
+    move<Fetch<layout.cached>>();
+  }
 
   INLINE void store() const {
     move<Store>();
-    if constexpr (planned_width > 1 && (layout.flat || layout.skewed)) {
+    if constexpr (has_parts) {
       if (aligned_) store_edges();
     }
   }
@@ -56,6 +62,7 @@ class Tile {
   // A sector that lands across two of shared memory's is fetched twice.
   static constexpr int sector = 32;
   static constexpr int planned_width = layout.copy_bytes / size;
+  static constexpr bool has_parts = planned_width > 1 && (layout.flat || layout.skewed);
   static constexpr u32 inner_size = layout.inner.size, middle_size = layout.middle.size;
   static constexpr int elements = layout.outer.size * middle_size * inner_size;
 
@@ -97,18 +104,40 @@ class Tile {
     return stray == 0;
   }
 
+  INLINE bool last_chunk_passes_end(const Arguments& arguments) const {
+    const auto& buffer = arguments.buffer[layout.buffer];
+    i64 length = 0;
+#pragma unroll
+    for (int axis = 0; axis < plan::axis_count; ++axis) {
+      constexpr u64 axes = layout.axes;
+      if (axes >> axis & 1) length = greatest(length, arguments.extent[axis] * buffer.stride[axis]);
+    }
+    i64 last = global_ - static_cast<T*>(buffer.data);
+#pragma unroll
+    for (int nth = 0; nth < 3; ++nth) last += (count_[nth] - 1) * stride_[nth];
+    return length - last < planned_width && length % planned_width != 0;
+  }
+
   template <class Move>
   INLINE void move() const {
     if constexpr (present) {
-      if (!aligned_) {
-        move_lines<Move, 1, false, 1>();
-      } else if constexpr (!layout.flat) {
-        move_lines<Move, planned_width, layout.skewed, 16>();
-      } else if (int count = count_[0] * count_[1] * count_[2]; count == elements) {
-        move_run<Move, 16>(elements);
+      if (aligned_) {
+        move_aligned<Move, 16>();
       } else {
-        move_run<Move, 1>(count);
+        move_lines<Move, 1, false, 1>();
       }
+    }
+  }
+
+  template <class Move, int Unroll>
+  INLINE void move_aligned() const {
+    int count = count_[0] * count_[1] * count_[2];
+    if constexpr (!layout.flat) {
+      move_lines<Move, planned_width, layout.skewed, Unroll>();
+    } else if (Unroll > 1 && count == elements) {
+      move_run<Move, Unroll>(elements);
+    } else {
+      move_run<Move, 1>(count);
     }
   }
 
@@ -213,4 +242,5 @@ class Tile {
   i64 stride_[3] = {};
   int count_[3];
   bool aligned_;
+  bool at_buffer_end_ = false;
 };
