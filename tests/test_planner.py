@@ -28,6 +28,7 @@ def routes(f, *arguments, target="sm_90", **options):
         ("float32", (10, 3, 3), "sm_90", "fused"),
         ("bool", (10**6, 3, 3), "sm_90", "xla"),
         ("complex64", (10**6, 3, 3), "cpu", "fused"),
+        ("int8", (10**6, 3, 3), "cpu", "xla"),
         ("float32", (100, 64, 64), "cpu", "xla"),
     ],
 )

@@ -20,7 +20,8 @@ _MOST_BLOCKS = 2**31 - 1
 
 LONGEST_UNROLLED_SUM = 8
 _LONGEST_FUSED_SUM = {"cpu": LONGEST_UNROLLED_SUM, "cuda": 64}
-_LARGEST_FUSED_ON_CPU = 8
+_LARGEST_FUSED_ON_CPU = 12
+_LARGEST_SHARED_ON_CPU, _LONGEST_SHARED_SUM_ON_CPU = 4, 3
 
 
 @dataclass(frozen=True)
@@ -147,9 +148,20 @@ def _fused_objection(formula: Formula, platform: str) -> str:
         return (
             f"it suits sums of up to {_LONGEST_FUSED_SUM[platform]} terms, and these have {length}"
         )
-    m, n, _ = find_geometry(formula).mnk
-    if platform == "cpu" and max(m, n) > _LARGEST_FUSED_ON_CPU:
-        return f"on a CPU it suits up to {_LARGEST_FUSED_ON_CPU} rows and columns"
+    return _fused_objection_on_cpu(formula) if platform == "cpu" else ""
+
+
+def _fused_objection_on_cpu(formula: Formula) -> str:
+    geometry, length = find_geometry(formula), formula.extent(formula.summed)
+    if length == 1 or (dtypes.is_integer(formula.dtype) and formula.dtype.itemsize < 4):
+        return "on a CPU it does not pay for outer products or narrow integers"
+    factors = formula.terms[0].factors
+    shared = any(not geometry.stride(each, axis) for each in factors for axis in geometry.batch)
+    if shared and length > _LONGEST_SHARED_SUM_ON_CPU:
+        return "XLA makes one large product of a shared factor"
+    largest = _LARGEST_SHARED_ON_CPU if shared else _LARGEST_FUSED_ON_CPU
+    if max(geometry.mnk[:2]) > largest:
+        return f"on a CPU it suits up to {largest} rows and columns"
     return ""
 
 
