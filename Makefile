@@ -15,7 +15,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/sbgemm demo
 
 test: $(VENV)/installed-for-tests
-	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=8
+	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

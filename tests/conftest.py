@@ -26,6 +26,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = jax.default_backend() == "gpu"
+# Without a GPU, most of the time would go to LLVM optimising programs that run once.
+jax.config.update("jax_disable_most_optimizations", not HAS_GPU)
 
 
 def takes(route, dtype):
@@ -67,7 +69,9 @@ def private_kernel_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
-    return EmulatedGpu(tmp_path_factory.mktemp("emulation"))
+    own = tmp_path_factory.getbasetemp()
+    # Parallel workers share the kernels that they have compiled.
+    return EmulatedGpu(own, shared=own.parent if "PYTEST_XDIST_WORKER" in os.environ else own)
 
 
 @pytest.fixture

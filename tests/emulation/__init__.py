@@ -35,8 +35,8 @@ def _compile(*arguments, text=None):
 
 
 class EmulatedGpu:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, shared):
+        self.folder, self.shared = folder, shared
         self.sanitizer = MEMORY
         self.stand_ins = folder / "stand_ins.so"
         files = [HERE / name for name in ("driver.cc", "cublas.cc", "on_cpu.cc")]
@@ -65,10 +65,11 @@ class EmulatedGpu:
         block = self.folder / f"block-{self.sanitizer}.o"
         if not block.exists():
             _compile(*flags, "-O1", "-c", HERE / "block.cc", "-o", block)
-        program = self.folder / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
+        program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
         if not program.exists():
-            includes = [f"-I{HERE}", f"-I{KERNELS}"]
-            _compile(*flags, *includes, block, "-xc++", "-", "-o", program, text=stub + _ENTRY)
+            includes, draft = [f"-I{HERE}", f"-I{KERNELS}"], self.folder / "draft"
+            _compile(*flags, *includes, block, "-xc++", "-", "-o", draft, text=stub + _ENTRY)
+            draft.rename(program)
 
         axes = re.search(r"axis_count = (\d+)", stub)[1]
         buffers = sorted(
