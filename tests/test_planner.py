@@ -28,7 +28,7 @@ def routes(f, *arguments, target="sm_90", **options):
         ("int32", (200, 512, 512), "sm_80", "kernel"),
         ("bfloat16", (500, 1024, 1024), "sm_90", "cublas"),
         ("complex64", (10, 3, 3), "sm_90", "fused"),
-        ("float32", (10, 3, 3), "sm_90", "xla"),
+        ("float32", (10, 3, 3), "sm_90", "fused"),
         ("bool", (10**6, 3, 3), "sm_90", "xla"),
         ("complex64", (10**6, 3, 3), "cpu", "fused"),
         ("int8", (10**6, 3, 3), "cpu", "xla"),

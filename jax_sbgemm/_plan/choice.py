@@ -57,9 +57,10 @@ def choose(formula: Formula, device: Device) -> Choice:
         return _choice("xla", "no other route suits", objections, "")
 
     seconds = {route: route_cost.estimate_seconds(route, formula, device.gpu) for route in suitable}
-    best = min(seconds, key=seconds.__getitem__)
-    for route in seconds:
-        objections[route] = f"estimated at {seconds[route] / seconds[best]:.2f} times the time"
+    waited = {route: seconds[route] + route_cost.host_seconds(route, formula) for route in suitable}
+    best = min(waited, key=waited.__getitem__)
+    for route in suitable:
+        objections[route] = f"estimated at {waited[route] / waited[best]:.2f} times the time"
     choice = _choice(best, "estimated fastest" + _detail(best, formula, device), objections, "")
     dot = route_cost.bare_library_seconds(formula, device.gpu)
     # XLA fuses a product with a vector. Any other dot stands alone, as a kernel would.

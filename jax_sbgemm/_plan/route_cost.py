@@ -17,6 +17,7 @@ _H100 = KNOWN_GPUS["sm_90"]
 _FUSED_LAUNCH, _FUSED_STEP = 2.5e-6, 3e-8
 _LIBRARY_LAUNCH, _LIBRARY_TILE = 3.5e-6, 2.5e-9
 _CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
+_HOST_LAUNCH = 2e-6
 _TIE = 1e-7
 
 # Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
@@ -38,6 +39,9 @@ _XLA_OVER_FUSED = 1.2
 # elements of under 8 bytes, close to it.
 _SMALLEST_STREAMED = 64
 
+# Up to these sizes the fused form is one kernel.
+_LARGEST_UNTRANSPOSED, _LONGEST_SUM_WITH_ADDEND = 8, 32
+
 
 def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
     formula, gpu = orient(formula), gpu or _H100
@@ -58,6 +62,19 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
         traffic = 1 if formula.dtype.itemsize >= 8 else _LIBRARY_TRAFFIC
         seconds = min(seconds, _LIBRARY_LAUNCH + traffic * _floor(formula, gpu))
     return seconds
+
+
+def host_seconds(route: str, formula: Formula) -> float:
+    """What a small call waits for the host, beyond one launch. In a CUDA graph it is nothing."""
+    geometry = find_geometry(formula := orient(formula))
+    m, n, k = geometry.mnk
+    # XLA may transpose a factor in a kernel of its own, or add C in one.
+    a, b = (geometry.stride(factor, geometry.depth) for factor in formula.terms[0].factors)
+    transposes = min(m, n, k) > 1 and (a > 1 or b == 1) and max(m, n, k) > _LARGEST_UNTRANSPOSED
+    launches = int(transposes or (formula.addend is not None and k > _LONGEST_SUM_WITH_ADDEND))
+    if route == "xla" and (formula.addend or min(m, n, k) > 1):
+        launches += 2 if dtypes.is_complex(formula.accumulator) else 1
+    return _HOST_LAUNCH * launches if route in ("xla", "fused") else 0
 
 
 def _fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
