@@ -21,7 +21,7 @@ from jax_sbgemm import _compat
 from jax_sbgemm._cli import cases, contenders, suites
 from jax_sbgemm._cuda import compiler, driver, libraries, runtime, source
 from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.tile_search import finalists
+from jax_sbgemm._plan.tile_search import candidates, finalists
 from jax_sbgemm._plan.tiling import PART
 from jax_sbgemm._primitive import gemm_p
 
@@ -89,9 +89,8 @@ def main():
     jobs = []
     with ThreadPoolExecutor() as pool:
         for case in [*options.cases, *suites.sweep(options.sweep, options.seed, MOVED_BYTES)]:
-            for tiling in finalists(
-                formula_of(case.sized(MOVED_BYTES)), gpu, count=options.tilings
-            ):
+            formula = formula_of(case.sized(MOVED_BYTES))
+            for tiling in finalists(candidates(formula, gpu), gpu, count=options.tilings):
                 cubin = pool.submit(compiler.cubin, nvrtc, source.stub(tiling), gpu.capability)
                 jobs.append((case.sized(MOVED_BYTES), tiling, cubin))
     timings = {}

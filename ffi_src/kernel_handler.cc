@@ -1,4 +1,4 @@
-// Launches the kernel that a call carries. Its one parameter is `Arguments` of kernels/call.cuh.
+// Launches the kernel that a call carries. Its one parameter is `Arguments` of kernels/layout.cuh.
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -95,14 +95,18 @@ ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
   });
 }
 
-ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> result,
+ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view digest, std::string_view cubin, int32_t threads,
                    int32_t shared_bytes, ffi::Span<const int32_t> axis_of_dimension,
                    ffi::Span<const int32_t> item_sizes, ffi::Span<const int64_t> fixed_extents,
                    ffi::Span<const int64_t> block_extents) {
   return ReportErrors([&] {
     std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
-    buffers.push_back(*result);
+    for (size_t index = 0; index < results.size(); ++index) {
+      auto result = results.get<ffi::AnyBuffer>(index);
+      Expect(result.has_value(), "a result is not an array");
+      buffers.push_back(**result);
+    }
     Axes axes(buffers, axis_of_dimension, fixed_extents.size());
     CheckBuffers(buffers, axes, item_sizes, fixed_extents);
     unsigned blocks = CountBlocks(axes, block_extents);
@@ -131,7 +135,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SbgemmKernelExecute, Execute,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::PlatformStream<Stream>>()
                                   .RemainingArgs()
-                                  .Ret<ffi::AnyBuffer>()
+                                  .RemainingRets()
                                   .Attr<std::string_view>("digest")
                                   .Attr<std::string_view>("cubin")
                                   .Attr<int32_t>("threads")

@@ -282,12 +282,12 @@ def rewrite_tagged_jaxprs(rewrite: Callable[[Any, mlir.ModuleContext], Any]) -> 
     lowering.jaxpr_subcomp = rewrite_and_lower
 
 
-def untag(jaxpr: Any, ours: core.Primitive) -> Any:
+def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
     """Without the tag, what was not rewritten compiles as it always did.
 
     Another library's primitive keeps it, for the dots that its lowering rule may trace.
     """
-    known = {ours, *_primitives_of_jax()}
+    known = {*ours, *_primitives_of_jax()}
     contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
     equations = [
         each.replace(ctx=contexts[each.ctx])

@@ -12,7 +12,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 import numpy as np
-from variants import VARIANTS, assert_formula
+from variants import PAIRS, VARIANTS, assert_formula
 
 from jax_sbgemm._cuda import compiler, driver, libraries, runtime, source
 from jax_sbgemm._plan.tiling import PART
@@ -32,45 +32,57 @@ def make(name, *arguments):
     return made
 
 
-def cubin(tiling, gpu):
-    return compiler.cubin(runtime.nvrtc(), source.stub(tiling), gpu.capability)
+def cubin(launch, gpu):
+    return compiler.cubin(runtime.nvrtc(), source.stub(*launch.tilings), gpu.capability)
 
 
-def launch(formula, tiling, gpu):
+def launch_by_driver(formulas, launch, gpu):
     """What the kernel handler does."""
-    shape = (tiling.parts,) * tiling.call.split + formula.shape(formula.labels)
-    result = np.zeros(shape, formula.dtype)
-    arrays = [*(np.array(operand.value, order="C") for operand in formula.operands), result]
-    words = [tiling.parts if axis == PART else n for axis, n in enumerate(tiling.call.extents)]
-    for array, buffer in zip(arrays, tiling.call.buffers.values(), strict=True):
+    results = [
+        np.zeros((tiling.parts,) * tiling.call.split + formula.shape(formula.labels), formula.dtype)
+        for formula, tiling in zip(formulas, launch.tilings, strict=True)
+    ]
+    operands = [
+        np.array(each.value, order="C") for formula in formulas for each in formula.operands
+    ]
+    words = [each.parts if axis == PART else each.call.extents[axis] for each, axis in launch.axes]
+    copies = []
+    for array, ((nth, _), buffer) in zip(operands + results, launch.buffers.items(), strict=True):
         host, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
         device = make("cuMemAlloc_v2", size)
         call("cuMemcpyHtoD_v2", device, host, size)
-        words += [device.value, *buffer.strides]
+        copies.append((host, device, size))
+        strides = [0] * launch.first_axis(nth) + [*buffer.strides] + [0] * len(launch.axes)
+        words += [device.value, *strides[: len(launch.axes)]]
 
-    function = make("cuModuleGetFunction", make("cuModuleLoadData", cubin(tiling, gpu)), b"sbgemm")
-    call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, tiling.shared_bytes)
+    function = make("cuModuleGetFunction", make("cuModuleLoadData", cubin(launch, gpu)), b"sbgemm")
+    call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
     arguments = (ctypes.c_int64 * len(words))(*words)
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-    geometry = tiling.blocks, 1, 1, tiling.threads, 1, 1, tiling.shared_bytes
+    geometry = launch.leader.blocks, 1, 1, launch.leader.threads, 1, 1, launch.shared_bytes
     call("cuLaunchKernel", function, *geometry, None, parameters, None)
-    call("cuMemcpyDtoH_v2", host, device, size)
-    return result
+    for copy in copies[len(operands) :]:
+        call("cuMemcpyDtoH_v2", *copy)
+    return results
 
 
 def main():
     jax.config.update("jax_enable_x64", True)
     gpu = driver.describe_gpu(0)
     call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", 0))
-    kernel._launch = launch
-    tilings = [variant.tiling(gpu) for variant in VARIANTS]
+    kernel._launch = launch_by_driver
+    variants = VARIANTS + PAIRS
+    launches = [variant.launch(gpu) for variant in variants]
     runtime.nvrtc()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tiling: cubin(tiling, gpu), tilings))
-    for variant, tiling in zip(VARIANTS, tilings, strict=True):
-        formula = variant.formula()
-        assert_formula(kernel.run(formula, tiling, gpu), formula)
-    print(f"{len(VARIANTS)} variants agree with NumPy")
+        list(pool.map(lambda launch: cubin(launch, gpu), launches))
+    for variant, launch in zip(variants, launches, strict=True):
+        formulas = variant.formulas()
+        for result, formula in zip(
+            kernel.run_together(formulas, launch, gpu), formulas, strict=True
+        ):
+            assert_formula(result, formula)
+    print(f"{len(variants)} variants agree with NumPy")
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def searches(monkeypatch, variant, gpu=KNOWN_GPUS["sm_90"]):
         tile_search, "finalists", lambda *args: made.append(finalists(*args)[:1]) or made[-1]
     )
     tiling, _ = tile_search.best_tiling.__wrapped__(formula, gpu)
-    assert tiling == finalists(formula, gpu)[0]
+    assert tiling == finalists(tile_search.candidates(formula, gpu), gpu)[0]
     return len(made)
 
 

@@ -5,14 +5,14 @@ import re
 
 import emulation
 import pytest
-from variants import VARIANTS
+from variants import PAIRS, VARIANTS
 
 from jax_sbgemm._cuda import compiler, source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._plan.device import KNOWN_GPUS
 from jax_sbgemm._plan.tiling import NONE
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=str)
+each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS, ids=str)
 
 
 @each_variant
@@ -39,7 +39,7 @@ def test_no_races(variant, native, emulator, monkeypatch):
 )
 @each_variant
 def test_compiles_without_spills(variant, cuda, capability):
-    stub = source.stub(variant.tiling(KNOWN_GPUS[f"sm_{capability}"]))
+    stub = source.stub(*variant.launch(KNOWN_GPUS[f"sm_{capability}"]).tilings)
     cubin, log = compiler.compile_stub(Nvrtc([cuda]), stub, capability)
     assert cubin.startswith(b"\x7fELF")
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
@@ -63,3 +63,6 @@ def test_the_variants_reach_every_path():
     assert {each.engine.depths.held for each in tilings if each.engine.name == "limb"} == {4, 8}
     assert any(each.slices > 1 and each.parts > 1 and each.call.group_is_summed for each in tilings)
     assert any("Weight" in each.layouts for each in tilings)
+    assert {each.launch().leader.block.kernel for each in PAIRS} == {"small", "deep"}
+    assert any(each.holds("A") and not each.keeps_seat for each in tilings)
+    assert any(each.holds("B") and not each.keeps_seat for each in tilings)

@@ -12,7 +12,9 @@ from jax_sbgemm._plan import geam_tiling
 from jax_sbgemm._plan.device import KNOWN_GPUS
 from jax_sbgemm._plan.formula import Formula, Operand, Term
 from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.tile_search import best_tiling, finalists
+from jax_sbgemm._plan.launch import Launch
+from jax_sbgemm._plan.pairing import best_pair
+from jax_sbgemm._plan.tile_search import best_tiling, candidates, finalists
 from jax_sbgemm._routes import kernel, machine
 
 
@@ -62,14 +64,47 @@ class Variant:
             return geam_tiling.best_tiling(formula, gpu)
         if self.kernel is None:
             return best_tiling(formula, gpu)[0]
-        ranked = finalists(formula, gpu, count=60)
+        ranked = finalists(candidates(formula, gpu), gpu, count=60)
         fitting = (each for each in ranked if self.engine in (None, each.engine.name))
         return next(each for each in fitting if each.block.kernel == self.kernel)
 
+    def formulas(self):
+        return [self.formula()]
+
+    def launch(self, gpu=KNOWN_GPUS["sm_90"]):
+        return Launch((self.tiling(gpu),))
+
     def check(self):
-        formula, gpu = self.formula(), machine.describe("cuda").gpu
-        run = jax.jit(lambda *xs: kernel.run(formula.with_values(xs), self.tiling(gpu), gpu))
-        assert_formula(run(*(operand.value for operand in formula.operands)), formula)
+        formulas, gpu = self.formulas(), machine.describe("cuda").gpu
+
+        def run(values):
+            bound = list(map(Formula.with_values, formulas, values))
+            return kernel.run_together(bound, self.launch(gpu), gpu)
+
+        results = jax.jit(run)([[each.value for each in formula.operands] for formula in formulas])
+        for result, formula in zip(results, formulas, strict=True):
+            assert_formula(result, formula)
+
+
+class Gradients(Variant):
+    """Both gradients of the product, in one launch."""
+
+    def __str__(self):
+        return f"gradients-of-{super().__str__()}"
+
+    def formulas(self):
+        formula = self.formula()
+        (a, b), scale = formula.terms[0].factors, formula.terms[0].scale
+        shape = formula.shape(formula.labels)
+        cotangent = Operand(oracle.random(shape, formula.dtype, 5), formula.labels)
+        gradients = (
+            dataclasses.replace(formula, terms=(Term(factors, scale),), labels=labels)
+            for factors, labels in (((cotangent, b), a.labels), ((a, cotangent), b.labels))
+        )
+        return sorted(map(orient, gradients), key=lambda each: each.extent(each.labels))
+
+    def launch(self, gpu=KNOWN_GPUS["sm_90"]):
+        return best_pair(*(formula.with_types() for formula in self.formulas()), gpu)
 
 
 def assert_formula(result, formula):
@@ -125,6 +160,8 @@ VARIANTS = [
     # One factor shared by the group, which stays in registers.
     Variant("int8", "km,xnk->xmn", "x150 m24 n13 k9"),
     Variant("float16", "xkm,kn->xmn", "x37 m16 n23 k15"),
+    Variant("uint64", "mk,xkn->xmn", "x9 m25 n18 k29", kernel="small", engine="limb"),
+    Variant("int64", "xkm,kn->xmn", "x21 m7 n25 k21", kernel="small", engine="limb"),
     # One factor shared by the group, whose members are dealt out as rows or columns.
     Variant("float32", "mk,xkn,x->xmn", "x150 m24 n2 k20", c="xmn"),
     Variant("int16", "xkm,kn->xmn", "x70 m5 n31 k29"),
@@ -149,4 +186,12 @@ VARIANTS = [
     Variant("complex64", "xnm,x->xmn", "x301 m3 n5", c="xmn", kernel="geam"),
     Variant("bfloat16", "xnm->xmn", "x2 m231 n150", c="n", kernel="geam"),
     Variant("int8", "mnx->xmn", "x70 m12 n20", c="nxm", kernel="geam"),
+]
+
+PAIRS = [
+    Gradients("float32", "xmk,xkn->xmn", "x601 m3 n5 k2"),
+    Gradients("bfloat16", "xmk,xnk,->xmn", "x37 m16 n24 k17"),
+    Gradients("float32", "mk,xkn->xmn", "x4001 m3 n3 k3"),
+    Gradients("float64", "xmk,kn->xmn", "x301 m5 n12 k9"),
+    Gradients("complex64", "mk,xkn,x->xmn", "x1203 m4 n6 k5"),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,10 @@ from tabulate import tabulate
 from jax_sbgemm import _compat
 from jax_sbgemm._api import rerouting
 from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.choice import Choice, choose
+from jax_sbgemm._plan.choice import Choice, choose, choose_pair
 from jax_sbgemm._plan.device import KNOWN_GPUS, Device
 from jax_sbgemm._plan.formula import Formula, Operand
-from jax_sbgemm._primitive import gemm_p, partitioned
+from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned
 from jax_sbgemm._routes import machine
 
 
@@ -132,8 +133,22 @@ def _plans(jaxpr: core.Jaxpr, device_of: rerouting.DeviceOf) -> Iterator[Plan]:
             formula = rerouting.types(bound)
             if formula.is_product or formula.is_geam:
                 yield _plan(formula, choose(formula, device_of(equation, bound)))
+        elif equation.primitive is pair_p:
+            yield from _plans_of_pair(equation, device_of)
         for inner in _compat.inner_jaxprs(equation):
             yield from _plans(inner, device_of)
+
+
+def _plans_of_pair(equation: core.JaxprEqn, device_of: rerouting.DeviceOf) -> Iterator[Plan]:
+    bound = pair.with_values(equation.params["formulas"], equation.invars)
+    formulas = [*map(rerouting.types, bound)]
+    if not equation.params["added"] and choose_pair(formulas, device_of(equation, bound[0])):
+        reason = "both gradients share one launch, which reads the cotangent once"
+        for formula in formulas:
+            yield _plan(formula, Choice("kernel", reason, ()))
+    else:
+        apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
+        yield from _plans(apart(*(each.aval for each in equation.invars)).jaxpr, device_of)
 
 
 def _plan(formula: Formula, choice: Choice) -> Plan:

@@ -22,7 +22,7 @@ from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.choice import Choice, choose, has_product
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula
-from jax_sbgemm._primitive import device_for, gemm_p
+from jax_sbgemm._primitive import device_for, gemm_p, pair_p
 from jax_sbgemm._routes import machine
 
 # XLA fuses a dot with its neighbours and calls cuBLAS itself, so only a clear lead replaces one.
@@ -112,7 +112,8 @@ def _why_untouchable(equation: Any, formula: Formula) -> str:
 
 def _rewrite(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
     # An export for several platforms would need several plans.
-    return _compat.untag(_reroute(jaxpr, module) if len(module.platforms) == 1 else jaxpr, gemm_p)
+    rerouted = _reroute(jaxpr, module) if len(module.platforms) == 1 else jaxpr
+    return _compat.untag(rerouted, gemm_p, pair_p)
 
 
 def _reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:

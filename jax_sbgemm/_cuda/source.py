@@ -8,6 +8,7 @@ from importlib import resources
 
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.geam_tiling import GeamTiling
+from jax_sbgemm._plan.launch import Launch
 from jax_sbgemm._plan.tiling import Tiling, ceil_divide, floor_power_of_two
 
 _ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", "D")
@@ -21,7 +22,34 @@ def headers() -> dict[str, str]:
     return {file.name: file.read_text() for file in sorted(files, key=lambda file: file.name)}
 
 
-def stub(tiling: Tiling) -> str:
+def stub(*tilings: Tiling) -> str:
+    launch = Launch(tilings)
+    lines = [
+        *_include("layout"),
+        f"using Arguments = ArgumentsFor<{len(launch.axes)}, {len(launch.buffers)}>;",
+    ]
+    if isinstance(launch.leader, GeamTiling):
+        lines += [*_plan(launch, 0), *_include("geam")]
+    elif len(tilings) == 1:
+        lines += [*_product(launch, 0), *_include("single")]
+    else:
+        for nth, name in enumerate(("leader", "follower")):
+            lines += [f"namespace {name} {{", *_product(launch, nth), "}"]
+        lines += [f"constexpr int follower_offset = {launch.follower_offset};", *_include("pair")]
+    return "\n".join(lines) + "\n"
+
+
+def _include(*names: str) -> list[str]:
+    return [f'#include "{name}.cuh"' for name in names]
+
+
+def _product(launch: Launch, nth: int) -> list[str]:
+    tiling = launch.tilings[nth]
+    return [*_plan(launch, nth), *_include(f"{tiling.engine.name}_engine", tiling.block.kernel)]
+
+
+def _plan(launch: Launch, nth: int) -> list[str]:
+    tiling = launch.tilings[nth]
     call, engine = tiling.call, tiling.engine
     accumulator = call.geometry.formula.accumulator
     accumulator_name = dtypes.short_name(accumulator)
@@ -30,7 +58,7 @@ def stub(tiling: Tiling) -> str:
     axes = range(len(call.axes))
     constants = {
         "axis_count": len(call.axes),
-        "buffer_count": len(call.buffers),
+        "first_axis": launch.first_axis(nth),
         "threads": tiling.threads,
         "resident": tiling.resident,
         "folded": tiling.block.folded,
@@ -39,18 +67,15 @@ def stub(tiling: Tiling) -> str:
         "stage_bytes": tiling.stage_bytes,
         "unroll": _unroll(tiling),
     }
-    included = [f"{engine.name}_engine", tiling.block.kernel]
     if isinstance(tiling, GeamTiling):
         constants["slope"] = tiling.slope
-        included = [tiling.block.kernel]
     flags = {
         "group_is_summed": call.group_is_summed,
         "members_interleave": tiling.members_interleave,
     }
     deals = {"rows": engine.rows, "columns": engine.columns, "depths": engine.depths}
     spans = [(tiling.tile_size(axis), tiling.known_extent(axis)) for axis in axes]
-    lines = [
-        '#include "layout.cuh"',
+    return [
         "namespace plan {",
         f"using Accumulator = {accumulator_name};",
         f"using GridAxes = AxisList<{_items(tiling.grid_axes)}>;",
@@ -59,11 +84,9 @@ def stub(tiling: Tiling) -> str:
         *(f"constexpr int {name} = {value};" for name, value in constants.items()),
         *(f"constexpr bool {name} = {_literal(value)};" for name, value in flags.items()),
         *(f"constexpr Deal {name} = {_literal(deal)};" for name, deal in deals.items()),
-        *(_operand(tiling, role) for role in _ROLES),
+        *(_operand(launch, nth, role) for role in _ROLES),
         "}",
-        *(f'#include "{name}.cuh"' for name in included),
     ]
-    return "\n".join(lines) + "\n"
 
 
 def _unroll(tiling: Tiling) -> int:
@@ -75,13 +98,14 @@ def _unroll(tiling: Tiling) -> int:
     return min(ceil_divide(tiling.pieces, tiling.slices), most)
 
 
-def _operand(tiling: Tiling, role: str) -> str:
+def _operand(launch: Launch, nth: int, role: str) -> str:
+    tiling = launch.tilings[nth]
     element, fields, strides = "Accumulator", {}, [0]
     if buffer := tiling.call.buffers.get(role):
         layout = tiling.layouts[role]
         element, strides = dtypes.short_name(buffer.dtype), tiling.known_strides(role)
         fields = {
-            "buffer": buffer.position,
+            "buffer": list(launch.buffers).index((nth, role)),
             **dict(zip(("outer", "middle", "inner"), layout.dimensions, strict=True)),
             "offset": tiling.offsets[role],
             "copy_bytes": layout.copy_bytes,

@@ -101,11 +101,14 @@ def accesses(engine: Engine, role: str, layout: Layout) -> tuple[int, int]:
     return first.held * second.held // vector, vector * layout.item_bytes
 
 
+def share_of_tasks(tiling: Tiling, role: str) -> float:
+    """Of a thread's tasks, those for which it loads the tile."""
+    return min(1, tiling.threads / tiling.tasks) if tiling.holds(role) else 1
+
+
 def share_of_accesses(tiling: Tiling, role: str) -> float:
     """The compiler drops those that lie past the tile for every thread, or that repeat."""
-    if tiling.holds(role):
-        return 1 / ceil_divide(tiling.tasks, tiling.threads)
-    share = 1.0
+    share = share_of_tasks(tiling, role)
     for axis, deal in _deals(tiling.engine, role)[role in "AB" :]:
         size = tiling.block.dealt_size(axis)
         runs, rest = divmod(size, deal.threads * deal.run)

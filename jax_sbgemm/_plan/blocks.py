@@ -23,7 +23,7 @@ from jax_sbgemm._plan.tiling import (
 
 # A block of the small kernel moves between half of this and all of it, if its matrices allow.
 BLOCK_BYTES = 24 << 10
-_LARGEST_BLOCK_BYTES = 72 << 10
+_LARGEST_BLOCK_BYTES = 75 << 10  # Three fit on an H100's multiprocessor.
 _STAGE_BYTES = 16 << 10
 _CUT_SIZES, _PAGE_CUT_SIZES = (32, 64, 128, 160), (16, 32)
 # The limb engine counts its steps in unrolled code, which a longer depth would swell.
@@ -64,13 +64,18 @@ def _small_blocks(call: Call) -> Iterator[Block]:
     m, n, k = call.extents[:3]
     shapes = [(m, n)]
     if not has_small_matrices(call):
-        shapes.append((_fill(call, (1, n, k, 1), ROW, "ACD", BLOCK_BYTES), n))
-        shapes.append((m, _fill(call, (m, 1, k, 1), COLUMN, "BCD", BLOCK_BYTES)))
+        for budget in (BLOCK_BYTES, 2 * BLOCK_BYTES, _LARGEST_BLOCK_BYTES)[
+            : 1 if call.group else 3
+        ]:
+            shapes.append((_fill(call, (1, n, k, 1), ROW, "ACD", budget), n))
+            shapes.append((m, _fill(call, (m, 1, k, 1), COLUMN, "BCD", budget)))
         shapes += itertools.product(_cuts(call, ROW), _cuts(call, COLUMN))
+    # A larger group has longer runs of pages, or more use for each load of a shared factor.
+    gains_by_size = _is_paged(call) or _foldable(call, (m, n, k, 2)) != NONE
     for rows, columns in shapes[not (call.is_fixed(ROW) and call.is_fixed(COLUMN)) :]:
         sizes = _clamped(call, rows, columns, k, 1)
         group = _fill(call, sizes, GROUP, "ABCD", BLOCK_BYTES)
-        for members in (group, 2 * group, 4 * group)[: 3 if _is_paged(call) else 2]:
+        for members in (group, 2 * group, 4 * group)[: 3 if gains_by_size else 2]:
             sizes = _clamped(call, rows, columns, k, members)
             if _tile_bytes(call, sizes, "ABCD") <= _LARGEST_BLOCK_BYTES:
                 for folded in (_foldable(call, sizes), NONE):

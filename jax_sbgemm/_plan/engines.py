@@ -29,7 +29,7 @@ def engines(call: Call, block: Block, layouts: dict[str, Layout], gpu: Gpu) -> I
     m, n, k = block.dealt_size(ROW), block.dealt_size(COLUMN), block.sizes[DEPTH]
     name = _tensor_engine(call, gpu) if min(m, n, k) > (8 if m * n < 64 else 2) else None
     if name:
-        yield from _tensor_engines(name, m, n, k, layouts)
+        yield from _tensor_engines(name, block, layouts)
     if name in (None, "double") or min(m, n, k) < 32:
         yield from _fma_engines(block, layouts)
 
@@ -48,11 +48,11 @@ def _tensor_engine(call: Call, gpu: Gpu) -> str | None:
     return "double" if gpu.double_slowdown <= 2 else None
 
 
-def _tensor_engines(
-    name: str, m: int, n: int, k: int, layouts: dict[str, Layout]
-) -> Iterator[Engine]:
+def _tensor_engines(name: str, block: Block, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    m, n, k = block.dealt_size(ROW), block.dealt_size(COLUMN), block.sizes[DEPTH]
     a, b = layouts["A"], layouts["B"]
-    for down, across in itertools.product(_tight(m, 16, (1, 2, 4)), _tight(n, 8, (2, 4, 8))):
+    counts = (1, 2, 4, 8) if block.kernel == "small" else (2, 4, 8)
+    for down, across in itertools.product(_tight(m, 16, (1, 2, 4)), _tight(n, 8, counts)):
         rows = _deal(8 * ceil_divide(m, 16 * down), 2 * down, a.vector_along(ROW))
         columns = _deal(8 * ceil_divide(n, 8 * across), across, b.vector_along(COLUMN))
         for depths in _tensor_depths(name, k, a.item_bytes):

@@ -16,6 +16,7 @@ from jax_sbgemm._plan.banks import wavefronts_of_access
 from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.formula import Formula, Operand, within
 from jax_sbgemm._plan.geometry import Geometry, find_axes, long_labels
+from jax_sbgemm._plan.occupancy import RESERVED_SHARED_BYTES
 from jax_sbgemm._plan.staging import plain_layout
 from jax_sbgemm._plan.tiling import (
     COLUMN,
@@ -57,13 +58,12 @@ class GeamCall(Call):
         roles = [pair for own, term in names for pair in zip(own, term.operands, strict=False)]
         return {
             role: Buffer(
-                position,
                 operand.value.dtype,
                 tuple(self.geometry.stride(operand, axis) for axis in self.axes),
                 operand.conjugate,
                 operand.nonzero,
             )
-            for position, (role, operand) in enumerate([*roles, ("D", formula.result)])
+            for role, operand in [*roles, ("D", formula.result)]
         }
 
     @cached_property
@@ -177,7 +177,7 @@ def _tiling_of(call: GeamCall, sizes: Sequence[int], gpu: Gpu) -> GeamTiling:
         for slope in range(3)
     )
     tiling = min(dealt, key=_cycles)
-    room = gpu.shared_bytes // (tiling.shared_bytes + 1024)
+    room = gpu.shared_bytes // (tiling.shared_bytes + RESERVED_SHARED_BYTES)
     return replace(tiling, resident=min(_RESIDENT_THREADS // threads, room))
 
 

@@ -8,31 +8,37 @@ from jax_sbgemm._plan.tiling import NONE, WARP, Tiling, ceil_divide, round_up
 SCHEDULERS = 4
 _REGISTERS_PER_SCHEDULER = 512  # For each lane.
 _FEWEST_REGISTERS, _MOST_REGISTERS = 64, 255
-_RESERVED_SHARED_BYTES = 1024
+RESERVED_SHARED_BYTES = 1024
 
 
 def resident_blocks(tiling: Tiling, gpu: Gpu) -> int:
     """0 if not even one fits. The compiler is held to this count, so it must leave room."""
-    needed = max(registers(tiling), _FEWEST_REGISTERS)
+    return blocks_that_fit(tiling.threads, registers(tiling), tiling.shared_bytes, gpu)
+
+
+def blocks_that_fit(threads: int, registers: int, shared_bytes: int, gpu: Gpu) -> int:
+    needed = max(registers, _FEWEST_REGISTERS)
     if needed > _MOST_REGISTERS:
         return 0
     warps = SCHEDULERS * (_REGISTERS_PER_SCHEDULER // round_up(needed, 8))
     return min(
-        warps // (tiling.threads // WARP),
-        gpu.shared_bytes // (tiling.shared_bytes + _RESERVED_SHARED_BYTES),
+        warps // (threads // WARP), gpu.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
     )
+
+
+def registers_per_sum(tiling: Tiling) -> int:
+    formula = tiling.call.geometry.formula
+    if tiling.engine.name == "limb":
+        return formula.dtype.itemsize
+    if tiling.engine.name == "double":
+        return 4 if dtypes.is_complex(formula.accumulator) else 2
+    return ceil_divide(formula.accumulator.itemsize, 4)
 
 
 def registers(tiling: Tiling) -> int:
     """What a thread needs for its sums, one step's fragments and its addresses."""
     name, rows, columns, depths = engine = tiling.engine
-    formula = tiling.call.geometry.formula
-    words = ceil_divide(formula.accumulator.itemsize, 4)
-    if name == "limb":
-        words = formula.dtype.itemsize
-    elif name == "double":
-        words = 4 if dtypes.is_complex(formula.accumulator) else 2
-
+    formula, words = tiling.call.geometry.formula, registers_per_sum(tiling)
     loaded = 0
     for role in "AB":
         count, width = accesses(engine, role, tiling.layouts[role])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.banks import accesses, share_of_accesses, wavefronts
+from jax_sbgemm._plan.banks import accesses, share_of_accesses, share_of_tasks, wavefronts
 from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.occupancy import SCHEDULERS
 from jax_sbgemm._plan.staging import pieces, split_sectors
@@ -104,15 +104,14 @@ def estimate_seconds(
     blocks = ceil_divide(tiling.blocks, gpu.multiprocessors)
 
     # One block alone waits for memory, then runs as fast as its few warps can issue.
-    lone = (
-        max(work.instructions * costs.lone_issue, work.arithmetic * costs.lone_arithmetic) / warps
-    )
+    lone = max(work.instructions * costs.lone_issue, work.arithmetic * costs.lone_arithmetic)
+    lone *= ceil_divide(tiling.tasks, tiling.threads) / ceil_divide(tiling.tasks, WARP)
     computing = max(busy, lone) + tiling.turns * costs.barrier
     waiting = costs.later_wait * (tiling.turns - 1) / max(tiling.stages - 1, 1)
     filling = costs.first_wait + costs.queueing * work.traffic / tiling.turns
     lifetime = filling + _overlap((computing, waiting), costs.core_overlap)
 
-    memory = _unique_bytes(tiling) / gpu.bandwidth * gpu.clock
+    memory = unique_bytes(tiling) / gpu.bandwidth * gpu.clock
     waves = max(1, blocks / tiling.resident)
     cycles = _overlap(
         (memory, blocks * work.traffic, blocks * busy, waves * lifetime), costs.overlap
@@ -124,7 +123,7 @@ def _overlap(limits: tuple[float, ...], exponent: float) -> float:
     return sum(limit**exponent for limit in limits) ** (1 / exponent)
 
 
-def _unique_bytes(tiling: Tiling) -> int:
+def unique_bytes(tiling: Tiling) -> int:
     call = tiling.call
     return sum(
         math.prod(itertools.compress(call.extents, buffer.strides))
@@ -203,7 +202,9 @@ def _arithmetic(tiling: Tiling, gpu: Gpu, costs: Costs) -> _Work:
     formula = tiling.call.geometry.formula
     accumulator = formula.accumulator
     a_bytes, b_bytes = (tiling.layouts[role].item_bytes for role in "AB")
-    elements = (rows.held + columns.held) * depths.held
+    # A factor that is held is unpacked once.
+    lines = rows.held * share_of_tasks(tiling, "A") + columns.held * share_of_tasks(tiling, "B")
+    elements = lines * depths.held
     real_products = 4 if dtypes.is_complex(accumulator) else 1
     if name == "fma":
         count = rows.held * columns.held * depths.held * real_products

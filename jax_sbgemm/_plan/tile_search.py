@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -40,13 +40,12 @@ def best_tiling(formula: Formula, gpu: Gpu, may_split: bool = True) -> tuple[Til
     """The tiling of an oriented formula of types, and its estimated seconds."""
     call = next(blocks.calls(find_geometry(formula), split=False))
     if (large := _with_large_batch(call)) != formula:
-        tiling = replace(best_tiling(large, gpu)[0], call=call)
-        return tiling, estimate_seconds(tiling, gpu)
-
-    def search() -> Tiling:
-        return min(finalists(formula, gpu, may_split), key=lambda each: estimate_seconds(each, gpu))
-
-    tiling = tile_store.recall(formula, gpu, may_split, search)
+        reused = replace(best_tiling(large, gpu)[0], call=call)
+        return reused, estimate_seconds(reused, gpu)
+    tiling = tile_store.recall(
+        formula, gpu, may_split, lambda: best_of(candidates(formula, gpu, may_split), gpu)
+    )
+    assert tiling
     return tiling, estimate_seconds(tiling, gpu)
 
 
@@ -69,13 +68,12 @@ def _with_large_batch(call: Call) -> Formula:
     )
 
 
-def finalists(
-    formula: Formula, gpu: Gpu, may_split: bool = True, count: int = _FINALISTS
-) -> list[Tiling]:
-    rough = sorted(
-        _candidates(formula, gpu, may_split),
-        key=lambda tiling: estimate_seconds(tiling, gpu, count_conflicts=False),
-    )
+def best_of(tilings: Iterable[Tiling], gpu: Gpu) -> Tiling | None:
+    return min(finalists(tilings, gpu), key=lambda each: estimate_seconds(each, gpu), default=None)
+
+
+def finalists(tilings: Iterable[Tiling], gpu: Gpu, count: int = _FINALISTS) -> list[Tiling]:
+    rough = sorted(tilings, key=lambda each: estimate_seconds(each, gpu, count_conflicts=False))
     taken: Counter[Block] = Counter()
     chosen: list[Tiling] = []
     for tiling in rough:
@@ -86,25 +84,29 @@ def finalists(
     return chosen
 
 
-def _candidates(formula: Formula, gpu: Gpu, may_split: bool) -> Iterator[Tiling]:
+def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[Tiling]:
     yield from _tilings(formula, gpu, split=False)
     if may_split and is_worth_splitting(formula):
         for tiling in _tilings(partial_sums(formula), gpu, split=True):
-            if (parts := _parts(tiling, gpu)) > 1:
+            if (parts := count_parts(tiling, gpu)) > 1:
                 yield replace(tiling, parts=parts)
 
 
 def _tilings(formula: Formula, gpu: Gpu, split: bool) -> Iterator[Tiling]:
     for call in blocks.calls(find_geometry(formula), split):
         for block in blocks.blocks(call):
-            realigned, skewed = (_layouts(call, block, skew) for skew in (False, True))
-            for engine in engines(call, block, realigned, gpu):
-                # The tensor cores' loads are narrow anyway, so a skew costs them little.
-                may_skew = engine.name != "fma" and skewed != realigned
-                for layouts in (realigned, skewed)[: 1 + may_skew]:
-                    for tiling in _staffed(Tiling(call, block, engine, layouts, threads=0)):
-                        if (housed := _housed(tiling, gpu)).resident:
-                            yield housed
+            yield from tilings_of(call, block, gpu)
+
+
+def tilings_of(call: Call, block: Block, gpu: Gpu) -> Iterator[Tiling]:
+    realigned, skewed = (_layouts(call, block, skew) for skew in (False, True))
+    for engine in engines(call, block, realigned, gpu):
+        # The tensor cores' loads are narrow anyway, so a skew costs them little.
+        may_skew = engine.name != "fma" and skewed != realigned
+        for layouts in (realigned, skewed)[: 1 + may_skew]:
+            for tiling in _staffed(Tiling(call, block, engine, layouts, threads=0)):
+                if (housed := _housed(tiling, gpu)).resident:
+                    yield housed
 
 
 def _layouts(call: Call, block: Block, skew: bool) -> dict[str, Layout]:
@@ -119,7 +121,13 @@ def _staffed(tiling: Tiling) -> Iterator[Tiling]:
     if tiling.block.kernel == "small":
         large = tiling.shared_bytes > 1.5 * blocks.BLOCK_BYTES
         passes = ceil_divide(tasks, 2 * _THREADS if large else _THREADS)
-        yield replace(tiling, threads=max(_THREADS, round_up(ceil_divide(tasks, passes), WARP)))
+        threads = max(_THREADS, round_up(ceil_divide(tasks, passes), WARP))
+        yield replace(tiling, threads=threads)
+        if tiling.engine.name != "fma":
+            # Fewer warps, in a number that lets each keep its part of a shared factor.
+            period = min(map(tiling.engine.period, "AB"))
+            if threads != (fewer := max(1, _THREADS // period) * period) <= 2 * _THREADS:
+                yield replace(tiling, threads=fewer)
     elif tasks <= 4 * _THREADS:
         slices = floor_power_of_two(min(_THREADS // tasks, tiling.pieces))
         threads = max(_THREADS, round_up(tasks * slices, WARP))
@@ -131,7 +139,7 @@ def _housed(tiling: Tiling, gpu: Gpu) -> Tiling:
     return replace(tiling, resident=resident_blocks(tiling, gpu))
 
 
-def _parts(tiling: Tiling, gpu: Gpu) -> int:
+def count_parts(tiling: Tiling, gpu: Gpu) -> int:
     """As many as fill the GPU once, while each keeps enough turns to fill its stages."""
     formula = tiling.call.geometry.formula
     return min(

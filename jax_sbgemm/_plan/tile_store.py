@@ -16,9 +16,14 @@ from jax_sbgemm._plan.geometry import find_geometry
 from jax_sbgemm._plan.splitting import partial_sums
 from jax_sbgemm._plan.tiling import Block, Call, Deal, Dimension, Engine, Layout, Tiling
 
+_NOTHING = b"null"
 
-def recall(formula: Formula, gpu: Gpu, may_split: bool, search: Callable[[], Tiling]) -> Tiling:
-    key = _cache.key(planner_digest(), astuple(formula), gpu, may_split)
+
+def recall(
+    formula: Formula, gpu: Gpu, purpose: object, search: Callable[[], Tiling | None]
+) -> Tiling | None:
+    """`purpose` tells apart the searches for one formula."""
+    key = _cache.key(planner_digest(), astuple(formula), gpu, purpose)
     return _decode(formula, _cache.recall(key, lambda: _encode(search())))
 
 
@@ -28,13 +33,17 @@ def planner_digest() -> str:
     return _cache.key(*sorted(file.read_bytes() for file in files))
 
 
-def _encode(tiling: Tiling) -> bytes:
+def _encode(tiling: Tiling | None) -> bytes:
+    if tiling is None:
+        return _NOTHING
     call = tiling.call.group, tiling.call.group_is_summed, tiling.call.split
     counts = tiling.threads, tiling.slices, tiling.stages, tiling.parts, tiling.resident
     return json.dumps([call, tiling.block, tiling.engine, tiling.layouts, counts]).encode()
 
 
-def _decode(formula: Formula, stored: bytes) -> Tiling:
+def _decode(formula: Formula, stored: bytes) -> Tiling | None:
+    if stored == _NOTHING:
+        return None
     (group, group_is_summed, split), block, (name, *deals), layouts, counts = json.loads(stored)
     geometry = find_geometry(partial_sums(formula) if split else formula)
     return Tiling(

@@ -33,7 +33,6 @@ def floor_power_of_two(x: float) -> int:
 
 
 class Buffer(NamedTuple):
-    position: int
     dtype: np.dtype
     strides: tuple[int, ...]
     conjugate: bool
@@ -89,7 +88,7 @@ class Call:
                 if role == "D" and self.split:
                     strides[PART] = formula.extent(formula.labels)
                 flags = operand.conjugate, operand.nonzero
-                buffers[role] = Buffer(len(buffers), operand.value.dtype, tuple(strides), *flags)
+                buffers[role] = Buffer(operand.value.dtype, tuple(strides), *flags)
         return buffers
 
 
@@ -126,6 +125,14 @@ class Engine(NamedTuple):
         """The threads that work on one matrix."""
         seats = self.rows.threads * self.columns.threads
         return seats * self.depths.threads if self.name == "fma" else seats // 2
+
+    def period(self, role: str) -> int:
+        """Workers this far apart have the same part of a factor."""
+        down_first = self.name != "fma" and self.rows.threads < self.columns.threads
+        if down_first != (role == "A"):
+            return self.workers
+        other = self.columns if down_first else self.rows
+        return self.workers // (other.threads if self.name == "fma" else other.threads // 8)
 
     @property
     def sums(self) -> int:
@@ -274,9 +281,11 @@ class Tiling:
         return not self.members_interleave and self.threads % self.engine.workers == 0
 
     def holds(self, role: str) -> bool:
-        """Whether it then loads its part of a shared factor only once."""
+        """Whether it loads its part of a shared factor only once."""
         shared = role in ("A", "B") and not self.layouts[role].pitch(GROUP)
-        return shared and self.block.kernel == "small" and self.steps == 1 and self.keeps_seat
+        if not shared or self.block.kernel != "small" or self.members_interleave:
+            return False
+        return self.steps == 1 and self.threads % self.engine.period(role) == 0
 
     @cached_property
     def stage_bytes(self) -> int:

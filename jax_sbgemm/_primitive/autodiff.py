@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,8 @@ from jax.interpreters import ad
 
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, unique, within
+from jax_sbgemm._plan.pairing import may_pair_gradients
+from jax_sbgemm._primitive import pair
 from jax_sbgemm._primitive.core import as_type, evaluate, gemm_p, widened
 
 
@@ -26,36 +29,87 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) ->
     for term in formula.terms:
         for nth, operand in enumerate(term.operands):
             tangent = next(remaining)
-            if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0:
+            if _moves(tangent):
                 operands = list(term.operands)
                 operands[nth] = replace(operand, value=tangent, nonzero=False)
                 changes.append(term.with_operands(operands))
     if not changes:
         return result, ad.Zero(aval)
 
+    changes.sort(key=lambda term: len(term.factors))
+    if _pairs_gradients(formula, tangents):
+        *by_c, by_a, by_b = changes
+        halves = (replace(formula, terms=terms) for terms in ((by_a, *by_c), (by_b,)))
+        return result, pair.evaluate_pair(*halves, added=True)[0]
+
     formula = widened(formula, "".join(term.labels for term in changes))
-    total, *others = sorted(changes, key=lambda term: len(term.factors))
+    total, *others = changes
     for term in others:
         addend = total if len(total.factors) == 1 else Term((_sum(formula, total),))
         total = Term((_sum(formula, term, addend),))
     return result, as_type(_sum(formula, total), formula.labels, aval)
 
 
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def _pairs_gradients(formula: Formula, tangents: Sequence[Any]) -> bool:
+    """Whether both factors move and no scalar does, in a product that no mesh splits."""
+    if not formula.is_product or not may_pair_gradients(formula):
+        return False
+    scalars = [
+        nth >= len(term.factors) for term in formula.terms for nth in range(len(term.operands))
+    ]
+    if any(map(_moves, itertools.compress(tangents, scalars))):
+        return False
+    values = [*(operand.value for operand in formula.operands), *filter(_moves, tangents)]
+    return all(map(_moves, tangents[:2])) and all(
+        jax.typeof(value).sharding.mesh.empty for value in values
+    )
+
+
 def transpose(cotangent: Any, *values: Any, formula: Formula) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(values)
     formula = formula.with_values(values)
+    return _pull_back_terms(formula, formula.terms, Operand(cotangent, formula.labels))
+
+
+def transpose_pair(
+    cotangents: Sequence[Any], *values: Any, formulas: Sequence[Formula], added: bool
+) -> list[Any]:
+    first, second = pair.with_values(formulas, values)
+    da, db = first.operands[0], second.operands[1]
+    both = added and ad.is_undefined_primal(da.value) and ad.is_undefined_primal(db.value)
+    if not both or isinstance(cotangents[0], ad.Zero):
+        count = len(first.operands)
+        return [
+            *transpose(cotangents[0], *values[:count], formula=formulas[0]),
+            *transpose(cotangents[-1], *values[count:], formula=formulas[1]),
+        ]
+
+    cotangent = Operand(cotangents[0], first.labels)
+    gradients = (
+        replace(half, terms=(_pulled(half, half.terms[0], nth, cotangent),), labels=linear.labels)
+        for nth, (half, linear) in enumerate(((first, da), (second, db)))
+    )
+    by_a, by_b = pair.evaluate_pair(*gradients, added=False)
+    by_c = _pull_back_terms(first, first.terms[1:], cotangent)
+    by_alpha = [None] * (first.terms[0].scale is not None)
+    return [by_a, None, *by_alpha, *by_c, None, by_b, *by_alpha]
+
+
+def _pull_back_terms(formula: Formula, terms: Sequence[Term], cotangent: Operand) -> list[Any]:
     return [
-        _pull_back(formula, term, nth, Operand(cotangent, formula.labels))
-        if ad.is_undefined_primal(operand.value)
-        else None
-        for term in formula.terms
+        _pull_back(formula, term, nth, cotangent) if ad.is_undefined_primal(operand.value) else None
+        for term in terms
         for nth, operand in enumerate(term.operands)
     ]
 
 
-def _pull_back(formula: Formula, term: Term, nth: int, cotangent: Operand) -> jax.Array:
-    """The cotangent takes the linear operand's place, and the result takes its labels."""
+def _pulled(formula: Formula, term: Term, nth: int, cotangent: Operand) -> Term:
+    """The cotangent takes the linear operand's place."""
     linear = term.operands[nth]
     if nth < len(term.factors):
         factors = (*term.factors[:nth], cotangent, *term.factors[nth + 1 :])
@@ -68,7 +122,11 @@ def _pull_back(formula: Formula, term: Term, nth: int, cotangent: Operand) -> ja
         pulled = Term((cotangent, value))
     if linear.conjugate:
         pulled = pulled.with_operands(operand.conjugated() for operand in pulled.operands)
+    return pulled
 
+
+def _pull_back(formula: Formula, term: Term, nth: int, cotangent: Operand) -> jax.Array:
+    linear, pulled = term.operands[nth], _pulled(formula, term, nth, cotangent)
     aval = linear.value.aval
     takes_real_part = dtypes.is_complex(formula.accumulator) and not dtypes.is_complex(aval.dtype)
     dtype = formula.accumulator if takes_real_part else aval.dtype

@@ -12,7 +12,7 @@ from jax_sbgemm import _compat
 from jax_sbgemm._plan.choice import NATIVE_ROUTES, choose
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula
-from jax_sbgemm._primitive import per_shard
+from jax_sbgemm._primitive import pair, per_shard
 from jax_sbgemm._primitive.sharding import partitioned
 from jax_sbgemm._routes import dispatch, machine
 
@@ -29,6 +29,23 @@ def lower(
     return _compat.lower_unsharded(
         lambda *values: dispatch.compute(formula.with_values(values), device), ctx, *operands
     )
+
+
+def lower_pair(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    formulas: Sequence[Formula],
+    added: bool,
+    platform: str,
+) -> Sequence[Any]:
+    device = device_for(ctx.module_context, pair.with_values(formulas, ctx.avals_in)[0], platform)
+
+    def compute(*values: Any) -> Sequence[Any]:
+        if added or not device.alone:
+            return pair.take_apart(*values, formulas=formulas, added=added)
+        return dispatch.compute_pair(pair.with_values(formulas, values), device)
+
+    return mlir.lower_fun(compute, multiple_results=True)(ctx, *operands)
 
 
 def device_for(module: mlir.ModuleContext, formula: Formula, platform: str) -> Device:

@@ -1,11 +1,14 @@
 """Plans a formula of traced values, and computes it by the chosen route."""
 
+from collections.abc import Sequence
+
 import jax
 
 from jax_sbgemm._cuda.libraries import CudaError
-from jax_sbgemm._plan.choice import NATIVE_ROUTES, choose, has_addition, has_product
+from jax_sbgemm._plan.choice import NATIVE_ROUTES, choose, choose_pair, has_addition, has_product
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._plan.geometry import orient
 from jax_sbgemm._routes import cublas, elementwise, fused, geam, kernel, machine, xla
 
 _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply, "fused": fused.apply}
@@ -25,3 +28,16 @@ def compute(formula: Formula, device: Device) -> jax.Array:
         # Some faults of a compiler show only once it is asked to compile.
         machine.lose(route, error)
         return compute(formula, device.lacking(route, str(error)))
+
+
+def compute_pair(formulas: Sequence[Formula], device: Device) -> list[jax.Array]:
+    if chosen := choose_pair([formula.with_types() for formula in formulas], device):
+        assert device.gpu
+        launch, swapped = chosen
+        order = slice(None, None, -1 if swapped else 1)
+        try:
+            return kernel.run_together([*map(orient, formulas)][order], launch, device.gpu)[order]
+        except CudaError as error:
+            machine.lose("kernel", error)
+            device = device.lacking("kernel", str(error))
+    return [compute(formula, device) for formula in formulas]

@@ -1,6 +1,7 @@
 """The route through our own kernels. Each call carries its cubin."""
 
 import hashlib
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax_sbgemm._cuda import compiler, runtime, source
 from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import axis_of_dimension, orient
+from jax_sbgemm._plan.launch import Launch
 from jax_sbgemm._plan.splitting import partial_sums, total_of_parts
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import PART, Tiling
@@ -22,33 +24,45 @@ def apply(formula: Formula, device: Device) -> jax.Array:
 
 
 def run(formula: Formula, tiling: Tiling, gpu: Gpu) -> jax.Array:
-    if tiling.call.split:
-        parts = _launch(partial_sums(formula), tiling, gpu)
-        formula = total_of_parts(formula, parts, jnp.ones((), formula.accumulator))
-        tiling, _ = best_tiling(formula.with_types(), gpu, may_split=False)
-    return _launch(formula, tiling, gpu)
+    return run_together([formula], Launch((tiling,)), gpu)[0]
 
 
-def _launch(formula: Formula, tiling: Tiling, gpu: Gpu) -> jax.Array:
-    call = tiling.call
-    cubin = compiler.cubin(runtime.nvrtc(), source.stub(tiling), gpu.capability)
-    shape = (tiling.parts,) * call.split + formula.shape(formula.labels)
-    dimensions = [
-        *axis_of_dimension(call.axes, formula.operands),
-        *[PART] * call.split,
-        *axis_of_dimension(call.axes, [formula.result]),
+def run_together(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[jax.Array]:
+    """For oriented formulas, the leader's first. Only its sum can be split."""
+    leader, *followers = formulas
+    if not launch.leader.call.split:
+        return _launch(formulas, launch, gpu)
+    parts, *results = _launch([partial_sums(leader), *followers], launch, gpu)
+    total = total_of_parts(leader, parts, jnp.ones((), leader.accumulator))
+    return [run(total, best_tiling(total.with_types(), gpu, may_split=False)[0], gpu), *results]
+
+
+def _launch(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[jax.Array]:
+    cubin = compiler.cubin(runtime.nvrtc(), source.stub(*launch.tilings), gpu.capability)
+    results, of_operands, of_results = [], [], []
+    for nth, (formula, tiling) in enumerate(zip(formulas, launch.tilings, strict=True)):
+        axes, split = ("",) * launch.first_axis(nth) + tiling.call.axes, tiling.call.split
+        shape = (tiling.parts,) * split + formula.shape(formula.labels)
+        results.append(jax.ShapeDtypeStruct(shape, formula.dtype))
+        of_operands += axis_of_dimension(axes, formula.operands)
+        of_results += [PART] * split + axis_of_dimension(axes, [formula.result])
+    item_sizes = [buffer.dtype.itemsize for buffer in launch.buffers.values()]
+    fixed_extents = [max(tiling.known_extent(axis), 0) for tiling, axis in launch.axes]
+    block_extents = [
+        launch.leader.tile_size(axis) * (axis in launch.leader.grid_axes)
+        for axis in range(len(launch.axes))
     ]
-    axes = range(len(call.axes))
-    return jax.ffi.ffi_call(runtime.KERNEL_TARGET, jax.ShapeDtypeStruct(shape, formula.dtype))(
-        *(operand.value for operand in formula.operands),
-        cubin=cubin,
-        digest=hashlib.sha256(cubin).hexdigest(),
-        threads=np.int32(tiling.threads),
-        shared_bytes=np.int32(tiling.shared_bytes),
-        axis_of_dimension=np.array(dimensions, np.int32),
-        item_sizes=np.array([buffer.dtype.itemsize for buffer in call.buffers.values()], np.int32),
-        fixed_extents=np.array([max(tiling.known_extent(axis), 0) for axis in axes], np.int64),
-        block_extents=np.array(
-            [tiling.tile_size(axis) * (axis in tiling.grid_axes) for axis in axes], np.int64
-        ),
+    call = jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)
+    return list(
+        call(
+            *(operand.value for formula in formulas for operand in formula.operands),
+            cubin=cubin,
+            digest=hashlib.sha256(cubin).hexdigest(),
+            threads=np.int32(launch.leader.threads),
+            shared_bytes=np.int32(launch.shared_bytes),
+            axis_of_dimension=np.array(of_operands + of_results, np.int32),
+            item_sizes=np.array(item_sizes, np.int32),
+            fixed_extents=np.array(fixed_extents, np.int64),
+            block_extents=np.array(block_extents, np.int64),
+        )
     )

@@ -72,9 +72,9 @@ class EmulatedGpu:
             _compile(*flags, *includes, block, "-xc++", "-", "-o", draft, text=stub + _ENTRY)
             draft.rename(program)
 
-        axes = re.search(r"axis_count = (\d+)", stub)[1]
+        axes, results = re.search(r"ArgumentsFor<(\d+)", stub)[1], stub.count("struct D ")
         buffers = sorted(
-            re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: x[1]
+            re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
         )
         sizes = " ".join(str(_ITEM_SIZES[element]) for element, _ in buffers)
-        return f"{axes} {len(buffers)} {sizes} {_RUN} {program}".encode()
+        return f"{axes} {len(buffers)} {results} {sizes} {_RUN} {program}".encode()

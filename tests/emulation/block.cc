@@ -105,14 +105,12 @@ int main() {
 
   // As in a view that starts one element into its array.
   bool misalign = std::getenv("EMULATION_MISALIGNS");
-  char* data = nullptr;
-  size_t bytes = 0;
   for (int buffer = 0; buffer < launch.buffers; ++buffer) {
     size_t offset = misalign ? launch.item_size[buffer] : 0;
-    bytes = launch.bytes(arguments.data(), buffer);
-    data = Allocate(offset + bytes) + offset;
+    size_t bytes = launch.bytes(arguments.data(), buffer);
+    char* data = Allocate(offset + bytes) + offset;
     arguments[launch.pointer_word(buffer)] = reinterpret_cast<int64_t>(data);
-    if (buffer + 1 < launch.buffers) read(data, bytes);
+    if (buffer < launch.inputs()) read(data, bytes);
   }
 
   shared = Allocate(launch.shared_bytes);
@@ -127,5 +125,9 @@ int main() {
     threads.emplace_back(RunThread, launch, arguments.data(), index);
   }
   for (std::thread& each : threads) each.join();
-  return std::fwrite(data, 1, bytes, stdout) != bytes;
+  for (int buffer = launch.inputs(); buffer < launch.buffers; ++buffer) {
+    auto* data = reinterpret_cast<char*>(arguments[launch.pointer_word(buffer)]);
+    size_t bytes = launch.bytes(arguments.data(), buffer);
+    Require(std::fwrite(data, 1, bytes, stdout) == bytes, "cannot write a result");
+  }
 }

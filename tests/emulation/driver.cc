@@ -1,5 +1,5 @@
-// A stand-in for the CUDA driver. Its "cubin" is text: the number of axes, the number of buffers,
-// their item sizes, and the command that runs the kernel on the host.
+// A stand-in for the CUDA driver. Its "cubin" is text: the numbers of axes, buffers and results,
+// the item sizes, and the command that runs the kernel on the host.
 #include <unistd.h>
 
 #include <cstdio>
@@ -35,7 +35,7 @@ int cuCtxPopCurrent_v2(void**) { return --pushed_contexts, 0; }
 int cuLibraryLoadData(Program** library, const char* cubin, ...) {
   Program* program = *library = new Program;
   std::istringstream text(cubin);
-  text >> program->launch.axes >> program->launch.buffers;
+  text >> program->launch.axes >> program->launch.buffers >> program->launch.results;
   for (int nth = 0; text && nth < program->launch.buffers; ++nth) {
     text >> program->launch.item_size[nth];
   }
@@ -71,15 +71,17 @@ int cuLaunchKernel(Program* function, unsigned blocks, unsigned, unsigned, unsig
   FILE* file = fdopen(mkstemp(path), "wb");
   std::fwrite(&launch, sizeof launch, 1, file);
   std::fwrite(arguments, sizeof(int64_t), launch.words(), file);
-  int result = launch.buffers - 1;
-  for (int buffer = 0; buffer < result; ++buffer) {
+  for (int buffer = 0; buffer < launch.inputs(); ++buffer) {
     std::fwrite(data(buffer), 1, launch.bytes(arguments, buffer), file);
   }
   std::fclose(file);
 
   FILE* output = popen((function->command + " < " + path).c_str(), "r");
-  size_t bytes = launch.bytes(arguments, result);
-  bool complete = std::fread(data(result), 1, bytes, output) == bytes;
+  bool complete = true;
+  for (int buffer = launch.inputs(); buffer < launch.buffers; ++buffer) {
+    size_t bytes = launch.bytes(arguments, buffer);
+    complete &= std::fread(data(buffer), 1, bytes, output) == bytes;
+  }
   bool clean = pclose(output) == 0;
   unlink(path);
   return complete && clean ? 0 : kLaunchFailed;

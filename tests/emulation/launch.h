@@ -1,12 +1,13 @@
 // A launch as the stand-in driver writes it to a file for a kernel's program: this header, the
-// kernel's parameter, then each input. The program answers with the result's bytes.
+// kernel's parameter, then each input. The program answers with the results' bytes.
 #pragma once
 
 #include <cstdint>
 
 struct Launch {
-  int64_t blocks, threads, shared_bytes, axes, buffers, item_size[8];
+  int64_t blocks, threads, shared_bytes, axes, buffers, results, item_size[16];
 
+  int64_t inputs() const { return buffers - results; }
   int64_t words() const { return axes + buffers * (1 + axes); }
   int64_t pointer_word(int buffer) const { return axes + buffer * (1 + axes); }
 

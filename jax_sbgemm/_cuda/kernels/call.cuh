@@ -1,16 +1,4 @@
-// The kernel's parameter, and which part of the problem a block works on.
-#pragma once
-
-#include "layout.cuh"
-
-// Packed by the kernel handler from the call's buffers.
-struct Arguments {
-  i64 extent[plan::axis_count];
-  struct {
-    void* data;
-    i64 stride[plan::axis_count];
-  } buffer[plan::buffer_count];
-};
+// A product's extents and strides, and which part of it a block works on.
 
 template <int Axis>
 constexpr int tile_size = plan::spans[Axis].size;
@@ -29,13 +17,15 @@ constexpr i64 known_extent = plan::spans[Axis].extent;
 
 template <int Axis>
 INLINE i64 extent(const Arguments& arguments) {
-  return known_extent<Axis> == unknown ? arguments.extent[Axis] : known_extent<Axis>;
+  constexpr i64 known = known_extent<Axis>;
+  return known == unknown ? arguments.extent[plan::first_axis + Axis] : known;
 }
 
 template <class Operand, int Axis>
 INLINE i64 stride(const Arguments& arguments) {
   constexpr i64 known = Operand::strides[Axis];
-  return known == unknown ? arguments.buffer[Operand::layout.buffer].stride[Axis] : known;
+  const auto& buffer = arguments.buffer[Operand::layout.buffer];
+  return known == unknown ? buffer.stride[plan::first_axis + Axis] : known;
 }
 
 template <int Axis>
@@ -80,7 +70,7 @@ struct Position {
       bool is_last = tile[Axis] == tiles_along<Axis>(arguments) - 1;
       return is_last ? known_extent<Axis> % tile_size<Axis> : tile_size<Axis>;
     } else {
-      return least<i64>(tile_size<Axis>, arguments.extent[Axis] - start<Axis>());
+      return least<i64>(tile_size<Axis>, extent<Axis>(arguments) - start<Axis>());
     }
   }
 };

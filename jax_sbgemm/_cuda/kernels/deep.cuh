@@ -4,7 +4,6 @@
 // stages. Where D's tile is too small to employ the block, `slices` copies of its workers share
 // the stream. Where the tiles are too few to employ the GPU, PART blocks share it, and a second
 // call adds their results. Every sum has a fixed order.
-#pragma once
 
 #include "epilogue.cuh"
 
@@ -92,7 +91,8 @@ INLINE void add_slices(Sums& sums) {
   }
 }
 
-KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
+template <class Follower>
+INLINE void run(const Arguments& arguments, Follower follow) {
   Position position;
   position.move(arguments, block_index(), plan::GridAxes{});
 
@@ -103,7 +103,7 @@ KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
 
   // This block takes every `parts`th turn.
   u32 turns = count_tiles(arguments, plan::LoopAxes{});
-  u32 parts = arguments.extent[PART];
+  u32 parts = extent<PART>(arguments);
   u32 ahead = position.tile[PART];
   auto prefetch = [&](int slot) {
     if (ahead < turns) Stage(arguments, position, ahead, slot).fetch(arguments);
@@ -120,6 +120,7 @@ KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
     synchronize_block();
     prefetch(free_slot);
     if (employed) Stage(arguments, position, turn, slot).multiply(arguments, engine, slice, member);
+    follow(turn);
     free_slot = slot;
     slot = slot + 1 < plan::stages ? slot + 1 : 0;
   }

@@ -1,6 +1,5 @@
 // Multiplies on the f64 tensor cores. Single precision widens to them exactly, and where they are
 // as fast as the f32 units they leave far more issue slots and shared memory free.
-#pragma once
 
 #include "warp_tile.cuh"
 

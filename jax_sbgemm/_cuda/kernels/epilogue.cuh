@@ -1,7 +1,4 @@
 // alpha * sums + beta * C, rounded once into D's tile.
-#pragma once
-
-#include "fragment.cuh"
 
 class Epilogue {
  public:

@@ -1,5 +1,4 @@
 // Multiplies f16, bf16, or f32 rounded to TF32 on the tensor cores, and sums in f32.
-#pragma once
 
 #include "warp_tile.cuh"
 

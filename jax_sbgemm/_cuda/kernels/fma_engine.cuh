@@ -1,5 +1,4 @@
 // Multiplies on the ordinary arithmetic units, with a register tile per thread.
-#pragma once
 
 #include "fragment.cuh"
 
@@ -7,6 +6,8 @@ class Engine {
  public:
   // The threads that work on one matrix.
   static constexpr int workers = plan::rows.threads * plan::columns.threads * plan::depths.threads;
+  // Workers this far apart have the same rows, or the same columns.
+  static constexpr int row_period = workers, column_period = workers / plan::rows.threads;
 
   INLINE explicit Engine(u32 worker) {
     sums_.seat.depth = worker % plan::depths.threads;

@@ -1,5 +1,4 @@
 // A thread's share of one step through a tile of A or B, in registers.
-#pragma once
 
 #include "tile.cuh"
 

@@ -1,7 +1,6 @@
 // The kernel for alpha * A + beta * C, where each operand has its axes in an order of its own.
 //
 // A block copies both tiles in as they lie, adds them into D's tile, and copies that out.
-#pragma once
 
 #include "tile.cuh"
 

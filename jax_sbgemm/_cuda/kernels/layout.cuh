@@ -1,8 +1,19 @@
 // The vocabulary in which the planner describes a kernel. A generated stub includes this file,
-// fills the namespace `plan`, and includes small.cuh or deep.cuh.
+// fills the namespace `plan`, and includes an engine, then small.cuh or deep.cuh. A pair does so
+// twice, in two namespaces, so the headers that read `plan` have no include guards.
 #pragma once
 
-#include "arithmetic.cuh"
+#include "chunk.cuh"
+
+// A kernel's parameter, which the handler packs from the call's buffers.
+template <int Axes, int Buffers>
+struct ArgumentsFor {
+  i64 extent[Axes];
+  struct {
+    void* data;
+    i64 stride[Axes];
+  } buffer[Buffers];
+};
 
 // A tile spans the first four axes. GROUP is a batch axis, or one that the product is summed
 // over. PART numbers the partial sums of a split reduction. Further axes follow it.

@@ -2,7 +2,6 @@
 //
 // With x = sum of x_p 2^(8p), a product modulo 2^(8n) is the sum over p + q < n of
 // x_p y_q 2^(8(p + q)). Products with equal p + q share a 32-bit sum, which wraps.
-#pragma once
 
 #include "warp_tile.cuh"
 
@@ -19,11 +18,17 @@ class Engine : public WarpTile {
 
   INLINE Sums<result_columns> finish() const {
     return collect([&](int i, int j, int nth) {
-      plan::Accumulator total = 0;
+      // Nothing carries out of the top word, so its places add up in 32 bits.
+      constexpr int below_top = places == 8 ? 4 : 0;
+      u32 top = 0;
 #pragma unroll
-      for (int place = 0; place < places; ++place) {
-        total += static_cast<plan::Accumulator>(static_cast<i32>(sums_[place][i][j][nth]))
-                 << 8 * place;
+      for (int place = below_top; place < places; ++place) {
+        top += sums_[place][i][j][nth] << 8 * (place - below_top);
+      }
+      plan::Accumulator total = plan::Accumulator{top} << 8 * below_top;
+#pragma unroll
+      for (int place = 0; place < below_top; ++place) {
+        total += i64{static_cast<i32>(sums_[place][i][j][nth])} * (1 << 8 * place);
       }
       return total;
     });

@@ -2,26 +2,29 @@
 //
 // A block copies a group of matrices in, multiplies them there, and copies the results out.
 // Nothing overlaps within a block: its neighbours on the multiprocessor keep the memory busy.
-#pragma once
 
 #include "epilogue.cuh"
 
 constexpr u32 group = separate_members;
 constexpr int steps = ceil_divide(tile_size<DEPTH>, plan::depths.span());
 
-// Where a thread has the same seat at every matrix, it works out its addresses once.
-constexpr bool keeps_seat = !plan::members_interleave && plan::threads % Engine::workers == 0;
+template <int Period>
+constexpr bool repeats = !plan::members_interleave && plan::threads % Period == 0;
 
-// It may then keep a shared factor in registers too.
-template <class Operand>
-constexpr bool is_held = keeps_seat && steps == 1 && Operand::layout.pitch(GROUP) == 0;
+// Where a thread has the same seat in every task, it works out its addresses once.
+constexpr bool keeps_seat = repeats<Engine::workers>;
 
-KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
+// Where it has the same lines of a shared factor, it keeps them in registers.
+constexpr bool holds_a = repeats<Engine::row_period> && steps == 1 && !plan::A::layout.pitch(GROUP);
+constexpr bool holds_b =
+    repeats<Engine::column_period> && steps == 1 && !plan::B::layout.pitch(GROUP);
+
+INLINE void multiply_tile(const Arguments& arguments, u32 tile, char* memory) {
   Position position;
-  position.move(arguments, block_index(), plan::GridAxes{});
-  Tile<plan::A> a(arguments, position, shared_memory());
-  Tile<plan::B> b(arguments, position, shared_memory());
-  Epilogue epilogue(arguments, position, shared_memory());
+  position.move(arguments, tile, plan::GridAxes{});
+  Tile<plan::A> a(arguments, position, memory);
+  Tile<plan::B> b(arguments, position, memory);
+  Epilogue epilogue(arguments, position, memory);
 
   a.fetch();
   b.fetch();
@@ -43,12 +46,19 @@ KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
     Engine engine = keeps_seat ? seated : Engine(worker);
 #pragma unroll plan::unroll
     for (int step = 0; step < steps; ++step) {
-      engine.multiply(is_held<plan::A> ? held_a : FragmentOfA(a, member, engine.seat(), step),
-                      is_held<plan::B> ? held_b : FragmentOfB(b, member, engine.seat(), step));
+      engine.multiply(holds_a ? held_a : FragmentOfA(a, member, engine.seat(), step),
+                      holds_b ? held_b : FragmentOfB(b, member, engine.seat(), step));
     }
     epilogue.write(engine.finish(), member);
   }
 
   synchronize_block();
   epilogue.store();
+}
+
+// Each block takes one turn.
+template <class Follower>
+INLINE void run(const Arguments& arguments, Follower follow) {
+  multiply_tile(arguments, block_index(), shared_memory());
+  follow(block_index());
 }

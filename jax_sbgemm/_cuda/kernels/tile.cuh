@@ -1,8 +1,6 @@
 // One operand's tile, and its way between global and shared memory.
-#pragma once
 
 #include "call.cuh"
-#include "chunk.cuh"
 
 template <class Operand>
 class Tile {

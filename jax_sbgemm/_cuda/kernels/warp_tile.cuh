@@ -2,20 +2,26 @@
 //
 // Which row, column or depth a lane holds is free, so long as A, B and the result agree. So
 // lanes load plain vectors in the operands' own order, and no layout needs a transpose.
-#pragma once
 
 #include "fragment.cuh"
 
 class WarpTile {
+  static constexpr u32 warps_down = plan::rows.threads / 8;
+  static constexpr u32 warps_across = plan::columns.threads / 8;
+  // Warps are numbered along the shorter side, which is that of a shared factor.
+  static constexpr bool down_first = warps_down < warps_across;
+
  public:
   // The threads that work on one matrix.
-  static constexpr int workers = plan::rows.threads * plan::columns.threads / 2;
+  static constexpr int workers = 32 * warps_down * warps_across;
+  // Workers this far apart have the same rows, or the same columns.
+  static constexpr int row_period = down_first ? 32 * warps_down : workers;
+  static constexpr int column_period = down_first ? workers : 32 * warps_across;
 
   INLINE explicit WarpTile(u32 worker) {
-    constexpr u32 warps_across = plan::columns.threads / 8;
     u32 warp = worker / 32, lane = worker % 32;
-    seat_.row = warp / warps_across * 8 + lane / 4;
-    seat_.column = warp % warps_across * 8 + lane / 4;
+    seat_.row = (down_first ? warp % warps_down : warp / warps_across) * 8 + lane / 4;
+    seat_.column = (down_first ? warp / warps_down : warp % warps_across) * 8 + lane / 4;
     seat_.depth = lane % 4;
   }
 
