@@ -25,7 +25,7 @@ from jax.sharding import AbstractMesh
 # `True` waits until lowering.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
-# Before, a CPU called a library for each matrix of a batch, however small.
+# From here, XLA on a CPU makes a fused loop of a small real dot, f32 included.
 CPU_LOOPS_OVER_DOTS = jax.__version_info__ >= (0, 12, 2)
 
 _TAG = "jax_sbgemm"

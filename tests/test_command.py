@@ -1,13 +1,15 @@
 """The `sbgemm` command."""
 
 import csv
+import itertools
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from oracle import operands
 
-from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites
+from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites, timing
 from jax_sbgemm._cli.main import main
 
 
@@ -95,3 +97,12 @@ def test_the_check_tells_tf32_from_full_precision():
     rounded = (a.view(np.uint32) & 0xFFFFE000).view(np.float32)
     assert reference.agrees(a @ b, a, b)
     assert not reference.agrees(rounded @ b, a, b)
+
+
+def test_a_lucky_turn_decides_a_long_call_but_not_a_quick_one():
+    def scripted(usual):
+        seconds = itertools.chain([usual] * 4, [usual / 2], itertools.repeat(usual))
+        return SimpleNamespace(mean_seconds=lambda calls: next(seconds))
+
+    times = timing.time_in_turns({"a": scripted(4e-5), "b": scripted(5e-5), "long": scripted(1e-3)})
+    assert times == pytest.approx({"a": 4e-5, "b": 5e-5, "long": 5e-4})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -102,9 +103,9 @@ def _gemm(
     def scale(name: str, value: jax.Array | None, known: scalars.Knowledge) -> Operand | None:
         if value is None:
             return None
-        return labelling.scalar(
-            name, lax.convert_element_type(value, accumulator), known == "nonzero"
-        )
+        value = lax.convert_element_type(value, accumulator)
+        scalar = labelling.scalar(name, value, known == "nonzero")
+        return replace(scalar, real=scalar.nonzero and not static.complex_scalars)
 
     terms = [Term(labelling.factors(), scale("alpha", alpha, static.alpha))]
     if c is not None:

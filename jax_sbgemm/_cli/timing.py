@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 _SECONDS_EACH, _FEWEST_TURNS = 0.06, 4
 # Dispatch is noisy, so quick calls get many short turns.
 _CALLS_PER_TURN, _LONGEST_TURN = 64, 0.02
+# A call this quick waits for the host, so its best turn is mostly luck.
+_QUICK_SECONDS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,10 @@ class Timed:
 
 
 def time_in_turns(functions: Mapping[str, Timed]) -> dict[str, float]:
-    """Each function's best mean over back-to-back calls."""
+    """Each function's best mean over back-to-back calls, or its typical one if it is quick."""
     best = {name: min(each.mean_seconds(1) for _ in "12") for name, each in functions.items()}
     spent = dict.fromkeys(functions, 0.0)
+    means: dict[str, list[float]] = {name: [] for name in functions}
     for round_ in itertools.count():
         due = [name for name in functions if round_ < _FEWEST_TURNS or spent[name] < _SECONDS_EACH]
         if not due:
@@ -45,4 +49,13 @@ def time_in_turns(functions: Mapping[str, Timed]) -> dict[str, float]:
             calls = math.ceil(turn / best[name])
             seconds = functions[name].mean_seconds(calls)
             best[name], spent[name] = min(best[name], seconds), spent[name] + calls * seconds
-    return best
+            means[name].append(seconds)
+    quick = {name: means[name] for name in functions if best[name] < _QUICK_SECONDS}
+    return best | _typical(quick) if quick else best
+
+
+def _typical(means: Mapping[str, list[float]]) -> dict[str, float]:
+    """Medians, once each round is scaled to the host's usual speed, which drifts by half."""
+    rounds = np.array([*zip(*means.values(), strict=False)])
+    slowness = np.median(rounds / np.median(rounds, 0), 1, keepdims=True)
+    return dict(zip(means, np.median(rounds / slowness, 0).tolist(), strict=True))

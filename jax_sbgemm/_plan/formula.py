@@ -28,6 +28,7 @@ class Operand:
     labels: str
     conjugate: bool = False
     nonzero: bool = False  # A scalar known to need no zero rule.
+    real: bool = False  # A scalar known to have no imaginary part, whatever its type.
 
     def conjugated(self) -> Operand:
         return replace(self, conjugate=not self.conjugate)

@@ -30,50 +30,53 @@ class Costs(NamedTuple):
     launch: float = 5050
     second_launch: float = 6000
     # Of issuing one warp instruction: with enough warps, and for a warp on its own.
-    issue: float = 0.215
-    lone_issue: float = 0.968
+    issue: float = 0.162
+    lone_issue: float = 0.852
     # Of the units that multiply, for one warp instruction.
-    fma: float = 0.383
-    integer_fma: float = 0.466
+    fma: float = 0.346
+    integer_fma: float = 0.523
     double_fma: float = 0.579
     mma: float = 2.67
-    limb_mma: float = 2.66
-    double_mma: float = 9
-    packing: float = 0.551
-    wavefront: float = 0.895
+    limb_mma: float = 2.05
+    double_mma: float = 7.89
+    packing: float = 0.541
+    wavefront: float = 0.901
     # How many times longer a warp on its own takes over them, with one scheduler's share.
-    lone_arithmetic: float = 6
+    lone_arithmetic: float = 7.27
+    lone_limb_arithmetic: float = 4
     # Of the path to the L2 cache.
     request: float = 1.52
     byte: float = 0.00915
     split_sector: float = 0.279
     partial_write: float = 4.42
     narrow_copy: float = 3.9
-    first_wait: float = 1090
+    first_wait: float = 1550
     later_wait: float = 2020
-    barrier: float = 621
+    barrier: float = 528
     # How many times longer a block waits for its own bytes, among those of the others.
-    queueing: float = 2.15
+    queueing: float = 2.12
     # Instructions beside the products and their loads.
     start: float = 12
     turn: float = 199
-    task: float = 17.6
-    seat: float = 5.83
-    fold: float = 20.2
-    limb_packing: float = 2.55
-    result: float = 1.98
-    addend: float = 5.72
-    flat_copy: float = 14.5
+    task: float = 31.7
+    seat: float = 6.89
+    fold: float = 43.9
+    widening: float = 4.23
+    limb_packing: float = 4.57
+    result: float = 4.87
+    addend: float = 7.06
+    flat_copy: float = 24.2
     line_copy: float = 34
     skewed_copy: float = 63.6
     skewed_store: float = 258
     # The exponents with which limits add up; the larger, the better they overlap.
-    core_overlap: float = 4.36
-    overlap: float = 3.32
+    core_overlap: float = 2.53
+    overlap: float = 5.66
+    latency_overlap: float = 3.68
     # The exponent with which it hurts that a block's warps do not fill the schedulers evenly.
-    unevenness: float = 0.591
+    unevenness: float = 0.452
     # The exponent with which a limb product of half the depth is quicker.
-    half_step: float = 0.836
+    half_step: float = 0.497
 
 
 COSTS = Costs()
@@ -104,7 +107,8 @@ def estimate_seconds(
     blocks = ceil_divide(tiling.blocks, gpu.multiprocessors)
 
     # One block alone waits for memory, then runs as fast as its few warps can issue.
-    lone = max(work.instructions * costs.lone_issue, work.arithmetic * costs.lone_arithmetic)
+    slowdown = costs.lone_limb_arithmetic if tiling.engine.name == "limb" else costs.lone_arithmetic
+    lone = max(work.instructions * costs.lone_issue, work.arithmetic * slowdown)
     lone *= ceil_divide(tiling.tasks, tiling.threads) / ceil_divide(tiling.tasks, WARP)
     computing = max(busy, lone) + tiling.turns * costs.barrier
     waiting = costs.later_wait * (tiling.turns - 1) / max(tiling.stages - 1, 1)
@@ -113,9 +117,8 @@ def estimate_seconds(
 
     memory = unique_bytes(tiling) / gpu.bandwidth * gpu.clock
     waves = max(1, blocks / tiling.resident)
-    cycles = _overlap(
-        (memory, blocks * work.traffic, blocks * busy, waves * lifetime), costs.overlap
-    )
+    rates = _overlap((memory, blocks * work.traffic, blocks * busy), costs.overlap)
+    cycles = _overlap((rates, waves * lifetime), costs.latency_overlap)
     return (cycles + costs.launch + costs.second_launch * tiling.call.split) / gpu.clock
 
 
@@ -219,7 +222,7 @@ def _arithmetic(tiling: Tiling, gpu: Gpu, costs: Costs) -> _Work:
     count = rows.held // 2 * columns.held * real_products
     if name == "double":
         widening = 0 if dtypes.is_double(accumulator) else elements * math.isqrt(real_products)
-        return _Work(count + 4 * widening, arithmetic=count * costs.double_mma)
+        return _Work(count + costs.widening * widening, arithmetic=count * costs.double_mma)
     if name == "limb":
         places = formula.dtype.itemsize
         count *= sum(p + q < places for p in range(a_bytes) for q in range(b_bytes))

@@ -31,7 +31,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) ->
             tangent = next(remaining)
             if _moves(tangent):
                 operands = list(term.operands)
-                operands[nth] = replace(operand, value=tangent, nonzero=False)
+                operands[nth] = replace(operand, value=tangent, nonzero=False, real=False)
                 changes.append(term.with_operands(operands))
     if not changes:
         return result, ad.Zero(aval)

@@ -32,7 +32,10 @@ def scaled(value: jax.Array, scale: Operand | None, labels: str) -> jax.Array:
     if scale is None:
         return value
     scalar = load_aligned(scale, value.dtype, labels)
-    product = scalar * value
+    if scale.real and value.dtype.kind == "c":
+        product = lax.complex(scalar.real * value.real, scalar.real * value.imag)
+    else:
+        product = scalar * value
     return product if scale.nonzero else jnp.where(scalar == 0, jnp.zeros_like(product), product)
 
 
