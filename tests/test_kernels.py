@@ -2,15 +2,20 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import emulation
+import jax
+import numpy as np
 import pytest
-from variants import PAIRS, VARIANTS
+from variants import PAIRS, VARIANTS, Variant
 
 from jax_sbgemm._cuda import compiler, source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._plan.device import KNOWN_GPUS
+from jax_sbgemm._plan.tile_search import candidates
 from jax_sbgemm._plan.tiling import NONE
+from jax_sbgemm._routes import kernel, machine
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS, ids=str)
 
@@ -45,6 +50,20 @@ def test_compiles_without_spills(variant, cuda, capability):
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint64"])
+def test_one_warp_sums_limbs_past_32_bits(dtype, native):
+    """Left to itself, the planner would split so long a sum."""
+    gpu, a = machine.describe("cuda").gpu, np.full((16, 9000), -1).astype(dtype)
+    formula = Variant(dtype, "mk,nk->mn", "m16 n16 k9000").formula().with_values([a, a])
+    tiling = next(
+        replace(each, slices=1)
+        for each in candidates(formula.with_types(), gpu, may_split=False)
+        if (each.block.kernel, each.engine.name) == ("deep", "limb")
+    )
+    result = jax.jit(lambda a: kernel.run(formula.with_values([a, a]), tiling, gpu))(a)
+    np.testing.assert_array_equal(result, np.full((16, 16), 9000))
+
+
 def test_the_variants_reach_every_path():
     sums = [variant.tiling() for variant in VARIANTS if variant.kernel == "geam"]
     assert {each.slope > 0 for each in sums} == {True, False}
@@ -55,9 +74,9 @@ def test_the_variants_reach_every_path():
     for fetched in (True, False):
         layouts = [each.layouts[role] for each in tilings for role in ("AB" if fetched else "D")]
         assert len({(layout.flat, layout.skewed) for layout in layouts}) == 4
-    for kernel in ("small", "deep"):
-        assert any(each.block.folded != NONE for each in tilings if each.block.kernel == kernel)
-        assert any(each.members_interleave for each in tilings if each.block.kernel == kernel)
+    for name in ("small", "deep"):
+        assert any(each.block.folded != NONE for each in tilings if each.block.kernel == name)
+        assert any(each.members_interleave for each in tilings if each.block.kernel == name)
     assert any(each.engine.name == "fma" and each.engine.depths.threads > 1 for each in tilings)
     assert any(each.holds("A") or each.holds("B") for each in tilings)
     assert {each.engine.depths.held for each in tilings if each.engine.name == "limb"} == {4, 8}

@@ -143,7 +143,7 @@ VARIANTS = [
     Variant("float16", "xmk,xkn->xmn", "x5 m3 n3 k3"),
     Variant("int8", "xkm,xkn->xmn", "x1100 m3 n2 k3"),
     Variant("float32", "xmk,xkn->xmn", "x5 m31 n29 k27"),
-    Variant("float32", "xk,xk->x", "x11 k2700"),
+    Variant("float32", "xk,xk->x", "x11 k2700", kernel="small"),
     Variant("float32", "xmk,kn->xmn", "x1500 m2 n3 k3"),
     Variant("float32", "xymk,ykn,xy->xymn", "x37 y3 m3 n3 k3"),
     Variant("float64", "mkx,knx->mnx", "x70 m3 n4 k5", c="mnx"),
@@ -160,8 +160,8 @@ VARIANTS = [
     # One factor shared by the group, which stays in registers.
     Variant("int8", "km,xnk->xmn", "x150 m24 n13 k9"),
     Variant("float16", "xkm,kn->xmn", "x37 m16 n23 k15"),
-    Variant("uint64", "mk,xkn->xmn", "x9 m25 n18 k29", kernel="small", engine="limb"),
-    Variant("int64", "xkm,kn->xmn", "x21 m7 n25 k21", kernel="small", engine="limb"),
+    Variant("uint64", "mk,xkn->xmn", "x9 m25 n18 k29"),
+    Variant("int64", "xkm,kn->xmn", "x21 m19 n19 k19"),
     # One factor shared by the group, whose members are dealt out as rows or columns.
     Variant("float32", "mk,xkn,x->xmn", "x150 m24 n2 k20", c="xmn"),
     Variant("int16", "xkm,kn->xmn", "x70 m5 n31 k29"),
@@ -169,16 +169,16 @@ VARIANTS = [
     # The deep kernel.
     Variant("float32", "xmk,xkn->xmn", "x150 m4 n4 k4100"),
     Variant("float64", "km,kn,->mn", "m8 n8 k20001", c="mn"),
-    Variant("float32", "xmk,xkn->xmn", "x1 m75 n133 k610"),
+    Variant("float32", "xmk,xkn->xmn", "x1 m75 n133 k610", kernel="deep", engine="double"),
     Variant("float32", "xmk,xkn->xmn", "x1 m70 n45 k611", precision="default"),
-    Variant("bfloat16", "xmk,xkn->xmn", "x1 m73 n51 k1243"),
-    Variant("int8", "xkm,xnk->xmn", "x1 m41 n35 k2301"),
-    Variant("int64", "mk,kn->mn", "m32 n32 k330"),
+    Variant("bfloat16", "xmk,xkn->xmn", "x1 m73 n51 k1243", kernel="deep", engine="float"),
+    Variant("int8", "xkm,xnk->xmn", "x1 m41 n35 k2301", kernel="deep", engine="limb"),
+    Variant("int64", "mk,kn->mn", "m32 n32 k330", kernel="deep", engine="limb"),
     Variant("float32", "mkx,knx->mnx", "x24 m35 n20 k21", c="mnx", kernel="deep", engine="fma"),
     # Sums over the batch.
     Variant("float32", "xmn,xkn->mk", "x9001 m3 n3 k3"),
     Variant("complex64", "xmk,xmn,x->kn", "x301 m5 n4 k3"),
-    Variant("float16", "xmn,xkn->mk", "x41 m32 n32 k32"),
+    Variant("float16", "xmn,xkn->mk", "x41 m32 n32 k32", kernel="deep", engine="float"),
     Variant("float32", "xymn,xykn->xmk", "x70 y3 m2 n3 k4"),
     Variant("float64", "xmn,kn->mk", "x50 m4 n3 k2"),
     # The kernel for geam.

@@ -34,7 +34,7 @@ class Costs(NamedTuple):
     lone_issue: float = 0.852
     # Of the units that multiply, for one warp instruction.
     fma: float = 0.346
-    integer_fma: float = 0.523
+    integer_fma: float = 0.57
     double_fma: float = 0.579
     mma: float = 2.67
     limb_mma: float = 2.05
@@ -52,6 +52,7 @@ class Costs(NamedTuple):
     narrow_copy: float = 3.9
     first_wait: float = 1550
     later_wait: float = 2020
+    limb_wait: float = 25
     barrier: float = 528
     # How many times longer a block waits for its own bytes, among those of the others.
     queueing: float = 2.12
@@ -109,7 +110,11 @@ def estimate_seconds(
     # One block alone waits for memory, then runs as fast as its few warps can issue.
     slowdown = costs.lone_limb_arithmetic if tiling.engine.name == "limb" else costs.lone_arithmetic
     lone = max(work.instructions * costs.lone_issue, work.arithmetic * slowdown)
-    lone *= ceil_divide(tiling.tasks, tiling.threads) / ceil_divide(tiling.tasks, WARP)
+    lone /= ceil_divide(tiling.tasks, WARP)
+    if tiling.engine.name == "limb" and tiling.block.kernel == "small":
+        # The products of one place wait for one another, and for the loads before them.
+        lone += costs.limb_wait * tiling.layouts["A"].item_bytes
+    lone *= ceil_divide(tiling.tasks, tiling.threads)
     computing = max(busy, lone) + tiling.turns * costs.barrier
     waiting = costs.later_wait * (tiling.turns - 1) / max(tiling.stages - 1, 1)
     filling = costs.first_wait + costs.queueing * work.traffic / tiling.turns

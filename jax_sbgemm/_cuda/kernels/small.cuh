@@ -33,7 +33,8 @@ INLINE void multiply_tile(const Arguments& arguments, u32 tile, char* memory) {
   await_copies<0>();
   synchronize_block();
 
-  const Engine seated(thread_index() % Engine::workers);
+  // Without the shuffle the compiler may read the thread's index anew in every task, which is slow.
+  const Engine seated(shuffle_xor<32>(thread_index(), 0) % Engine::workers);
   FragmentOfA held_a(a, 0, seated.seat(), 0);
   FragmentOfB held_b(b, 0, seated.seat(), 0);
   u32 members = position.count<GROUP>(arguments);
