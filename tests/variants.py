@@ -160,6 +160,7 @@ VARIANTS = [
     # One factor shared by the group, which stays in registers.
     Variant("int8", "km,xnk->xmn", "x150 m24 n13 k9"),
     Variant("float16", "xkm,kn->xmn", "x37 m16 n23 k15"),
+    Variant("complex64", "km,xnk->xmn", "x19 m5 n10 k18"),
     Variant("uint64", "mk,xkn->xmn", "x9 m25 n18 k29"),
     Variant("int64", "xkm,kn->xmn", "x21 m19 n19 k19"),
     # One factor shared by the group, whose members are dealt out as rows or columns.

@@ -70,8 +70,10 @@ def _small_blocks(call: Call) -> Iterator[Block]:
             shapes.append((_fill(call, (1, n, k, 1), ROW, "ACD", budget), n))
             shapes.append((m, _fill(call, (m, 1, k, 1), COLUMN, "BCD", budget)))
         shapes += itertools.product(_cuts(call, ROW), _cuts(call, COLUMN))
-    # A larger group has longer runs of pages, or more use for each load of a shared factor.
-    gains_by_size = _is_paged(call) or _foldable(call, (m, n, k, 2)) != NONE
+    # A larger group has longer runs of pages, or more use for each load of a shared factor. With
+    # narrow elements it has too many tasks to a warp.
+    wide = call.buffers["A"].dtype.itemsize >= 8
+    gains_by_size = _is_paged(call) or (wide and _foldable(call, (m, n, k, 2)) != NONE)
     for rows, columns in shapes[not (call.is_fixed(ROW) and call.is_fixed(COLUMN)) :]:
         sizes = _clamped(call, rows, columns, k, 1)
         group = _fill(call, sizes, GROUP, "ABCD", BLOCK_BYTES)

@@ -3,11 +3,13 @@
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.banks import accesses
 from jax_sbgemm._plan.device import Gpu
-from jax_sbgemm._plan.tiling import NONE, WARP, Tiling, ceil_divide, round_up
+from jax_sbgemm._plan.tiling import GROUP, NONE, WARP, Tiling, ceil_divide, round_up
 
 SCHEDULERS = 4
 _REGISTERS_PER_SCHEDULER = 512  # For each lane.
 _FEWEST_REGISTERS, _MOST_REGISTERS = 64, 255
+# The compiler may load every step of a shared factor ahead of the tasks, and spill more than this.
+_MOST_HOISTED = 96
 RESERVED_SHARED_BYTES = 1024
 
 
@@ -40,9 +42,13 @@ def registers(tiling: Tiling) -> int:
     name, rows, columns, depths = engine = tiling.engine
     formula, words = tiling.call.geometry.formula, registers_per_sum(tiling)
     loaded = 0
-    for role in "AB":
+    for role, lines in ("A", rows), ("B", columns):
         count, width = accesses(engine, role, tiling.layouts[role])
-        loaded += count * ceil_divide(width, 4)
+        step = count * ceil_divide(width, 4)
+        whole = lines.threads == 1 and not tiling.layouts[role].pitch(GROUP)
+        repeats = tiling.tasks > tiling.threads and (whole or tiling.repeats(role))
+        hoisted = step * tiling.steps * repeats
+        loaded += hoisted if hoisted > _MOST_HOISTED else step
     if name in ("fma", "double"):
         loaded = max(loaded, (rows.held + columns.held) * min(depths.held, 2) * words)
     if name == "float" and tiling.block.kernel == "deep":

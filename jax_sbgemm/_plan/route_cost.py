@@ -72,9 +72,20 @@ def host_seconds(route: str, formula: Formula) -> float:
     a, b = (geometry.stride(factor, geometry.depth) for factor in formula.terms[0].factors)
     transposes = min(m, n, k) > 1 and (a > 1 or b == 1) and max(m, n, k) > _LARGEST_UNTRANSPOSED
     launches = int(transposes or (formula.addend is not None and k > _LONGEST_SUM_WITH_ADDEND))
-    if route == "xla" and (formula.addend or min(m, n, k) > 1):
+    if route == "xla" and not _is_one_loop(formula):
         launches += 2 if dtypes.is_complex(formula.accumulator) else 1
     return _HOST_LAUNCH * launches if route in ("xla", "fused") else 0
+
+
+def _is_one_loop(formula: Formula) -> bool:
+    """Whether XLA's own product is a single kernel, with no library, transpose or sum after it."""
+    geometry = find_geometry(formula)
+    tiny = formula.dtype.name == "float32" and max(geometry.mnk) < _LARGEST_UNTRANSPOSED
+    shared = any(
+        not geometry.stride(f, x) for f in formula.terms[0].factors for x in geometry.batch
+    )
+    looped = (tiny or dtypes.is_integer(formula.dtype)) and not shared
+    return not formula.addend and (looped or min(geometry.mnk) == 1)
 
 
 def _fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:

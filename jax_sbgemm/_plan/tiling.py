@@ -280,12 +280,16 @@ class Tiling:
         """Whether a thread of the small kernel does the same part of every matrix."""
         return not self.members_interleave and self.threads % self.engine.workers == 0
 
-    def holds(self, role: str) -> bool:
-        """Whether it loads its part of a shared factor only once."""
+    def repeats(self, role: str) -> bool:
+        """Whether it needs the same part of a shared factor in every task."""
         shared = role in ("A", "B") and not self.layouts[role].pitch(GROUP)
         if not shared or self.block.kernel != "small" or self.members_interleave:
             return False
-        return self.steps == 1 and self.threads % self.engine.period(role) == 0
+        return self.threads % self.engine.period(role) == 0
+
+    def holds(self, role: str) -> bool:
+        """Whether it then loads that part only once."""
+        return self.steps == 1 and self.repeats(role)
 
     @cached_property
     def stage_bytes(self) -> int:
