@@ -157,6 +157,11 @@ def leave_partitioning_to_xla(primitive: core.Primitive) -> None:
         getattr(home, name, {})[primitive] = lambda *_, **__: None
 
 
+def register_dce(primitive: core.Primitive, rule: Callable[[Any, Any], Any]) -> None:
+    """`rule` takes which results are used, and the equation. jax 0.12 passes more between them."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
 def with_declared_sharding(ctx: mlir.LoweringRuleContext, result: Any) -> Sequence[Any]:
     return [lower_with_sharding_in_types(ctx, result, ctx.avals_out[0])]
 

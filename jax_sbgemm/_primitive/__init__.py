@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jax.interpreters import ad, mlir, partial_eval
+from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from jax_sbgemm import _compat
@@ -23,7 +23,7 @@ pair_p.def_abstract_eval(pair.abstract_eval)
 jax_batching.primitive_batchers[pair_p] = pair.batch
 ad.primitive_jvps[pair_p] = pair.jvp
 ad.primitive_transposes[pair_p] = autodiff.transpose_pair
-partial_eval.dce_rules[pair_p] = pair.drop_unused
+_compat.register_dce(pair_p, pair.drop_unused)
 
 for _primitive, _lower in (gemm_p, lowering.lower), (pair_p, lowering.lower_pair):
     _compat.leave_partitioning_to_xla(_primitive)
