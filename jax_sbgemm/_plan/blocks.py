@@ -64,9 +64,9 @@ def _small_blocks(call: Call) -> Iterator[Block]:
     m, n, k = call.extents[:3]
     shapes = [(m, n)]
     if not has_small_matrices(call):
-        for budget in (BLOCK_BYTES, 2 * BLOCK_BYTES, _LARGEST_BLOCK_BYTES)[
-            : 1 if call.group else 3
-        ]:
+        # Without a group to enlarge, the strips themselves come in larger sizes.
+        larger = () if call.group else (2 * BLOCK_BYTES, _LARGEST_BLOCK_BYTES)
+        for budget in (BLOCK_BYTES, *larger):
             shapes.append((_fill(call, (1, n, k, 1), ROW, "ACD", budget), n))
             shapes.append((m, _fill(call, (m, 1, k, 1), COLUMN, "BCD", budget)))
         shapes += itertools.product(_cuts(call, ROW), _cuts(call, COLUMN))

@@ -126,7 +126,8 @@ def _staffed(tiling: Tiling) -> Iterator[Tiling]:
         if tiling.engine.name != "fma":
             # Fewer warps, in a number that lets each keep its part of a shared factor.
             period = min(map(tiling.engine.period, "AB"))
-            if threads != (fewer := max(1, _THREADS // period) * period) <= 2 * _THREADS:
+            fewer = max(1, _THREADS // period) * period
+            if fewer != threads and fewer <= 2 * _THREADS:
                 yield replace(tiling, threads=fewer)
     elif tasks <= 4 * _THREADS:
         slices = floor_power_of_two(min(_THREADS // tasks, tiling.pieces))
