@@ -13,7 +13,7 @@ from jax_sbgemm._plan.device import KNOWN_GPUS
 from jax_sbgemm._plan.formula import Formula, Operand, Term
 from jax_sbgemm._plan.geometry import orient
 from jax_sbgemm._plan.launch import Launch
-from jax_sbgemm._plan.pairing import best_pair
+from jax_sbgemm._plan.pairing import best_pair, leader_first
 from jax_sbgemm._plan.tile_search import best_tiling, candidates, finalists
 from jax_sbgemm._routes import kernel, machine
 
@@ -97,11 +97,11 @@ class Gradients(Variant):
         (a, b), scale = formula.terms[0].factors, formula.terms[0].scale
         shape = formula.shape(formula.labels)
         cotangent = Operand(oracle.random(shape, formula.dtype, 5), formula.labels)
-        gradients = (
+        gradients = [
             dataclasses.replace(formula, terms=(Term(factors, scale),), labels=labels)
             for factors, labels in (((cotangent, b), a.labels), ((a, cotangent), b.labels))
-        )
-        return sorted(map(orient, gradients), key=lambda each: each.extent(each.labels))
+        ]
+        return [orient(gradients[nth]) for nth in leader_first(gradients)]
 
     def launch(self, gpu=KNOWN_GPUS["sm_90"]):
         return best_pair(*(formula.with_types() for formula in self.formulas()), gpu)

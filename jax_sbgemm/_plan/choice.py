@@ -11,7 +11,7 @@ from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula, without
 from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
 from jax_sbgemm._plan.launch import Launch
-from jax_sbgemm._plan.pairing import best_pair, waits_for_memory
+from jax_sbgemm._plan.pairing import best_pair, leader_first, waits_for_memory
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import Tiling
 
@@ -72,19 +72,16 @@ def choose(formula: Formula, device: Device) -> Choice:
     return replace(choice, lead=dot / seconds[best])
 
 
-def choose_pair(formulas: Sequence[Formula], device: Device) -> tuple[Launch, bool] | None:
-    """One launch for two formulas of types, if that pays, and whether the second leads it."""
+def choose_pair(formulas: Sequence[Formula], device: Device) -> Launch | None:
+    """One launch for two formulas of types, in the order of `leader_first`, if that pays."""
     if device.gpu is None or device.partition or not all(map(has_product, formulas)):
         return None
     if any(choose(formula, device).route != "kernel" for formula in formulas):
         return None
-    first, second = map(orient, formulas)
+    first, second = (orient(formulas[nth]) for nth in leader_first(formulas))
     if not all(waits_for_memory(formula, device.gpu) for formula in (first, second)):
         return None
-    # The follower cannot sum over the batch.
-    swapped = second.extent(second.labels) < first.extent(first.labels)
-    launch = best_pair(*(first, second)[:: -1 if swapped else 1], device.gpu)
-    return (launch, swapped) if launch else None
+    return best_pair(first, second, device.gpu)
 
 
 def _choose_for_geam(formula: Formula, device: Device, refusals: dict[str, str]) -> Choice:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -35,6 +35,11 @@ def may_pair_gradients(formula: Formula) -> bool:
     large = isinstance(cotangent_bytes, int) and cotangent_bytes >= FEWEST_STREAMED_BYTES
     alike = a.value.dtype == b.value.dtype == formula.dtype
     return plain and large and alike and formula.route in ("auto", "kernel")
+
+
+def leader_first(formulas: Sequence[Formula]) -> list[int]:
+    """Their places in a launch. The smaller result leads, since a follower cannot sum the batch."""
+    return sorted((0, 1), key=lambda nth: formulas[nth].extent(formulas[nth].labels))
 
 
 @lru_cache(maxsize=256)
@@ -96,5 +101,5 @@ def _housed(leader: Tiling, follower: Tiling, gpu: Gpu) -> Launch | None:
         return None
     leader, follower = (replace(t, threads=threads, resident=resident) for t in (leader, follower))
     if deep:
-        leader = replace(leader, parts=count_parts(replace(leader, parts=1), gpu))
+        leader = replace(leader, parts=count_parts(leader, gpu))
     return Launch((leader, follower))

@@ -7,7 +7,7 @@ import math
 from jax_sbgemm._plan import blas, dtypes, precision
 from jax_sbgemm._plan.device import KNOWN_GPUS, Gpu
 from jax_sbgemm._plan.formula import Formula, Operand
-from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
+from jax_sbgemm._plan.geometry import Geometry, find_geometry, long_labels, orient
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import ceil_divide
 
@@ -72,14 +72,14 @@ def host_seconds(route: str, formula: Formula) -> float:
     a, b = (geometry.stride(factor, geometry.depth) for factor in formula.terms[0].factors)
     transposes = min(m, n, k) > 1 and (a > 1 or b == 1) and max(m, n, k) > _LARGEST_UNTRANSPOSED
     launches = int(transposes or (formula.addend is not None and k > _LONGEST_SUM_WITH_ADDEND))
-    if route == "xla" and not _is_one_loop(formula):
+    if route == "xla" and not _is_one_loop(geometry):
         launches += 2 if dtypes.is_complex(formula.accumulator) else 1
     return _HOST_LAUNCH * launches if route in ("xla", "fused") else 0
 
 
-def _is_one_loop(formula: Formula) -> bool:
+def _is_one_loop(geometry: Geometry) -> bool:
     """Whether XLA's own product is a single kernel, with no library, transpose or sum after it."""
-    geometry = find_geometry(formula)
+    formula = geometry.formula
     tiny = formula.dtype.name == "float32" and max(geometry.mnk) < _LARGEST_UNTRANSPOSED
     shared = any(
         not geometry.stride(f, x) for f in formula.terms[0].factors for x in geometry.batch

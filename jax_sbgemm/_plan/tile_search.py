@@ -142,9 +142,9 @@ def _housed(tiling: Tiling, gpu: Gpu) -> Tiling:
 
 def count_parts(tiling: Tiling, gpu: Gpu) -> int:
     """As many as fill the GPU once, while each keeps enough turns to fill its stages."""
-    formula = tiling.call.geometry.formula
+    formula, whole = tiling.call.geometry.formula, replace(tiling, parts=1)
     return min(
-        tiling.resident * gpu.multiprocessors // tiling.blocks,
-        tiling.turns // tiling.stages,
+        whole.resident * gpu.multiprocessors // whole.blocks,
+        whole.turns // whole.stages,
         _MOST_SCRATCH_BYTES // (formula.extent(formula.labels) * formula.dtype.itemsize),
     )

@@ -9,6 +9,7 @@ from jax_sbgemm._plan.choice import NATIVE_ROUTES, choose, choose_pair, has_addi
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import orient
+from jax_sbgemm._plan.pairing import leader_first
 from jax_sbgemm._routes import cublas, elementwise, fused, geam, kernel, machine, xla
 
 _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply, "fused": fused.apply}
@@ -31,12 +32,13 @@ def compute(formula: Formula, device: Device) -> jax.Array:
 
 
 def compute_pair(formulas: Sequence[Formula], device: Device) -> list[jax.Array]:
-    if chosen := choose_pair([formula.with_types() for formula in formulas], device):
+    if launch := choose_pair([formula.with_types() for formula in formulas], device):
         assert device.gpu
-        launch, swapped = chosen
-        order = slice(None, None, -1 if swapped else 1)
+        order = leader_first(formulas)
         try:
-            return kernel.run_together([*map(orient, formulas)][order], launch, device.gpu)[order]
+            ordered = [orient(formulas[nth]) for nth in order]
+            results = kernel.run_together(ordered, launch, device.gpu)
+            return [results[order.index(nth)] for nth in (0, 1)]
         except CudaError as error:
             machine.lose("kernel", error)
             device = device.lacking("kernel", str(error))
