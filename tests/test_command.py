@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -60,6 +61,19 @@ def test_bench_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "gemm", lambda *x, **options: gemm(*x, **options).at[-1].add(1))
     assert main(["bench", "i32:3"]) == 1
     assert "Wrong results at i32:3x3x3" in capsys.readouterr().err
+
+
+def test_bench_leaves_out_a_sum_that_does_not_compile(monkeypatch, tmp_path, capsys):
+    released, path = threading.Event(), tmp_path / "results.csv"
+    monkeypatch.setattr(contenders, "_multiply_sum", lambda a, b: released.wait())
+    monkeypatch.setattr(contenders, "_PATIENCE_SECONDS", 0.1)
+    try:
+        assert main(["bench", "f32:3", "--csv", str(path)]) == 0
+    finally:
+        released.set()
+    (row,) = csv.DictReader(path.read_text().splitlines())
+    assert row["auto"] and row["jnp.matmul"] and not row["multiply_sum"]
+    assert "Left out multiply_sum at f32:3x3x3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

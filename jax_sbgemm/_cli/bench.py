@@ -6,8 +6,7 @@ import csv
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.stages import Compiled
 from tabulate import tabulate
 from tqdm import tqdm
 
@@ -108,15 +108,12 @@ def measure(
     add = Timed(functools.partial(jax.jit(jnp.add), x, y))
     for first in range(0, len(chosen), _COMPILED_TOGETHER):
         group = chosen[first : first + _COMPILED_TOGETHER]
-        # Compilers finish before anything is timed.
-        with ThreadPoolExecutor() as pool:
-            compiled = list(pool.map(lambda case: contenders.compile_all(case, names), group))
-        for case, functions in zip(group, compiled, strict=True):
+        for case, functions in zip(group, contenders.compile_all(group, names), strict=True):
             yield _measure(case, functions, "torch" in names, add, 3 * x.nbytes)
 
 
 def _measure(
-    case: Case, compiled: dict[str, Callable[..., Any]], torch: bool, add: Timed, add_bytes: int
+    case: Case, compiled: dict[str, Compiled], torch: bool, add: Timed, add_bytes: int
 ) -> Measurement:
     operands = case.operands()
     timed = {name: Timed(functools.partial(each, *operands)) for name, each in compiled.items()}

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import multiprocessing
+import sys
 from collections.abc import Callable, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Compiled
 
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli.cases import Case
@@ -21,9 +25,11 @@ OURS = ("auto", "kernel", "cublas", "xla", "fused")
 JAX_PEERS = ("jnp.matmul", "multiply_sum")
 PEERS = (*JAX_PEERS, "torch")
 
-# With every size above the first, or k above the second, multiplying and summing loses by far,
-# and can take minutes to compile.
+_SUMMED = ("fused", "multiply_sum")
+# With every size above the first, or k above the second, multiplying and summing loses by far.
 _LARGEST_SUMMED_SIZE, _LONGEST_SUM = 16, 4096
+# On a GPU, XLA can spend minutes on one large sum, trying Triton tiles that hold all of k.
+_PATIENCE_SECONDS = 15
 
 
 def product(case: Case, route: Any) -> Callable[..., jax.Array]:
@@ -31,21 +37,41 @@ def product(case: Case, route: Any) -> Callable[..., jax.Array]:
     return functools.partial(gemm, route=route, **options)
 
 
-def compile_all(case: Case, names: Sequence[str]) -> dict[str, Callable[..., jax.Array]]:
-    """Those of the named JAX contenders that take the case."""
+def compile_all(chosen: Sequence[Case], names: Sequence[str]) -> list[dict[str, Compiled]]:
+    """For each case, those of the named JAX contenders that take it."""
+    # Name by name, so that a case's later contenders find XLA's tuning of its earlier ones.
+    jobs = [(case, name) for name in names for case in chosen if name in _functions(case)]
+    summed = [job for job in jobs if job[1] in _SUMMED]
+    # Its threads are daemons, so a compiler that is given up on does not hold up the exit.
+    with ThreadPool() as pool:
+        compiled = dict(pool.map(_compile, [job for job in jobs if job not in summed], 1))
+        finished = pool.imap_unordered(_compile, summed)
+        with contextlib.suppress(multiprocessing.TimeoutError):
+            compiled.update(finished.next(_PATIENCE_SECONDS) for _ in summed)
+    for case, name in (job for job in summed if job not in compiled):
+        print(f"Left out {name} at {case}, which XLA is slow to compile.", file=sys.stderr)
+    return [
+        {name: function for name in names if (function := compiled.get((case, name)))}
+        for case in chosen
+    ]
+
+
+def _functions(case: Case) -> dict[str, Callable[..., jax.Array]]:
     functions = {route: product(case, route) for route in OURS} | {
         "jnp.matmul": _by_hand(case, functools.partial(jnp.matmul, precision=case.precision)),
         "multiply_sum": _by_hand(case, _multiply_sum),
     }
-    if min(case.m, case.n, case.k) > _LARGEST_SUMMED_SIZE or case.k > _LONGEST_SUM:
-        del functions["fused"], functions["multiply_sum"]
+    hopeless = min(case.m, case.n, case.k) > _LARGEST_SUMMED_SIZE or case.k > _LONGEST_SUM
+    return {name: each for name, each in functions.items() if not (hopeless and name in _SUMMED)}
+
+
+def _compile(job: tuple[Case, str]) -> tuple[tuple[Case, str], Compiled | None]:
+    case, name = job
     types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-    compiled: dict[str, Callable[..., jax.Array]] = {}
-    for name, function in functions.items():
-        if name in names:
-            with contextlib.suppress(NotImplementedError):
-                compiled[name] = jax.jit(function).lower(*types).compile()
-    return compiled
+    try:
+        return job, jax.jit(_functions(case)[name]).lower(*types).compile()
+    except NotImplementedError:
+        return job, None
 
 
 def _multiply_sum(a: jax.Array, b: jax.Array) -> jax.Array:
