@@ -41,6 +41,28 @@ def test_each_route_has_its_class(dtype, shape, target, expected):
 
 
 @pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("u32:7x2x495:batch=2", "fused"),
+        ("u32:7x2x495:batch=2000", "kernel"),
+        ("f64:2x37x25:TT:axpy:batch=5", "fused"),
+        ("f64:22x7x57:TT:axpy:batch=1", "kernel"),
+        ("i32:2x9x20:NT:batch=2", "xla"),
+        ("f16:12x175x4:TT:axpy:batch=37", "kernel"),
+    ],
+)
+def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
+    case = cases.parse(case)
+    operands = types(case.dtype, *case.shapes)
+    assert routes(sb.gemm, *operands, transpose=case.ops, **case.scalars) == [expected]
+
+
+def test_a_large_problem_never_has_its_long_sums_fused():
+    (plan,) = sb.explain(sb.gemm, "sm_90")(*types("float32", (1520, 8, 139), (1520, 139, 72)))
+    assert "up to 64 terms" in dict(plan._others)["fused"]
+
+
+@pytest.mark.parametrize(
     ("case", "with_loops", "without_loops"),
     [
         ("c64:24x18x6", "fused", "fused"),

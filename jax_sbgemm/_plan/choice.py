@@ -23,6 +23,8 @@ _MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
 _MOST_BLOCKS = 2**31 - 1
 
 _LONGEST_FUSED_SUM = {"cpu": 16, "cuda": 64}
+# A small problem may have longer ones on a GPU. XLA can take minutes to compile a large one's.
+_MOST_TERMS_OF_SMALL, _LONGEST_FUSED_SUM_OF_SMALL = 4 * 10**6, 512
 
 
 @dataclass(frozen=True)
@@ -197,10 +199,10 @@ def _fused_objection(formula: Formula, device: Device) -> str:
     platform = device.platform
     if platform not in _LONGEST_FUSED_SUM:
         return "XLA's own product suits this platform"
-    if (length := formula.extent(formula.summed)) > _LONGEST_FUSED_SUM[platform]:
-        return (
-            f"it suits sums of up to {_LONGEST_FUSED_SUM[platform]} terms, and these have {length}"
-        )
+    small = platform == "cuda" and formula.term_count <= _MOST_TERMS_OF_SMALL
+    longest = _LONGEST_FUSED_SUM_OF_SMALL if small else _LONGEST_FUSED_SUM[platform]
+    if (length := formula.extent(formula.summed)) > longest:
+        return f"here it suits sums of up to {longest} terms, and these have {length}"
     return cpu.fused_objection(formula, device) if platform == "cpu" else ""
 
 

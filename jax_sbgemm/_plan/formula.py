@@ -93,6 +93,11 @@ class Formula:
         return without(self.terms[0].labels, self.labels)
 
     @property
+    def term_count(self) -> int:
+        """Of all the sums together."""
+        return self.extent(self.labels + self.summed)
+
+    @property
     def is_product(self) -> bool:
         return len(self.terms[0].factors) == 2
 

@@ -14,7 +14,8 @@ from jax_sbgemm._plan.tiling import ceil_divide
 _H100 = KNOWN_GPUS["sm_90"]
 
 # Seconds.
-_FUSED_LAUNCH, _FUSED_STEP = 2.5e-6, 3e-8
+_FUSED_LAUNCH, _FUSED_STEP = 2.9e-6, 1.6e-8
+_LOOP_STEP = 4e-8
 _LIBRARY_LAUNCH, _LIBRARY_TILE = 3.5e-6, 2.5e-9
 _CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 _HOST_LAUNCH = 2e-6
@@ -39,8 +40,11 @@ _XLA_OVER_FUSED = 1.2
 # elements of under 8 bytes, close to it.
 _SMALLEST_STREAMED = 64
 
-# Up to these sizes the fused form is one kernel.
-_LARGEST_UNTRANSPOSED, _LONGEST_SUM_WITH_ADDEND = 8, 32
+# XLA gives a sum of up to this length to one thread. A longer one takes a warp, which costs as
+# much as the second number of further terms, and C is then added in a kernel of its own.
+_LONGEST_THREAD_SUM, _TERMS_OF_A_WARP_SUM = 32, 90
+# Up to this size, or this many terms in all, XLA reads a factor as it lies.
+_LARGEST_UNTRANSPOSED, _MOST_UNTRANSPOSED_TERMS = 8, 300_000
 
 
 def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
@@ -57,7 +61,7 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
         return seconds + _CUBLAS_CALL
     if formula.dtype.name == "float32" or dtypes.is_integer(formula.dtype):
         # XLA turns small products of these types into multiplies and a sum by itself.
-        seconds = min(seconds, _fused_seconds(formula, gpu, _XLA_OVER_FUSED) - _TIE)
+        seconds = min(seconds, _looped_seconds(formula, gpu))
     if _is_streamed(formula):
         traffic = 1 if formula.dtype.itemsize >= 8 else _LIBRARY_TRAFFIC
         seconds = min(seconds, _LIBRARY_LAUNCH + traffic * _floor(formula, gpu))
@@ -67,14 +71,23 @@ def estimate_seconds(route: str, formula: Formula, gpu: Gpu | None) -> float:
 def host_seconds(route: str, formula: Formula) -> float:
     """What a small call waits for the host, beyond one launch. In a CUDA graph it is nothing."""
     geometry = find_geometry(formula := orient(formula))
-    m, n, k = geometry.mnk
-    # XLA may transpose a factor in a kernel of its own, or add C in one.
+    if route == "fused":
+        return _HOST_LAUNCH * _further_fused_launches(geometry)
+    if route != "xla" or _is_one_loop(geometry):
+        return 0
+    library = 2 if dtypes.is_complex(formula.accumulator) else 1
+    return _HOST_LAUNCH * (_further_fused_launches(geometry) + library)
+
+
+def _further_fused_launches(geometry: Geometry) -> int:
+    """XLA may transpose a factor in a kernel of its own, or add C in one."""
+    formula, (m, n, k) = geometry.formula, geometry.mnk
     a, b = (geometry.stride(factor, geometry.depth) for factor in formula.terms[0].factors)
-    transposes = min(m, n, k) > 1 and (a > 1 or b == 1) and max(m, n, k) > _LARGEST_UNTRANSPOSED
-    launches = int(transposes or (formula.addend is not None and k > _LONGEST_SUM_WITH_ADDEND))
-    if route == "xla" and not _is_one_loop(geometry):
-        launches += 2 if dtypes.is_complex(formula.accumulator) else 1
-    return _HOST_LAUNCH * launches if route in ("xla", "fused") else 0
+    by_warps = k > _LONGEST_THREAD_SUM
+    # A warp reads both factors along k, and a thread reads B along n.
+    crosswise = min(m, n, k) > 1 and (a > 1 or (b > 1) == by_warps)
+    large = max(m, n, k) > _LARGEST_UNTRANSPOSED and formula.term_count > _MOST_UNTRANSPOSED_TERMS
+    return (crosswise and large) + (by_warps and formula.addend is not None)
 
 
 def _is_one_loop(geometry: Geometry) -> bool:
@@ -89,9 +102,18 @@ def _is_one_loop(geometry: Geometry) -> bool:
 
 
 def _fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
-    computing = formula.extent(formula.labels + formula.summed) / _FUSED_RATE / _speed(formula, gpu)
-    waiting = _FUSED_LAUNCH + _FUSED_STEP * formula.extent(formula.summed)
+    length = formula.extent(formula.summed)
+    steps = length + _TERMS_OF_A_WARP_SUM * (length > _LONGEST_THREAD_SUM)
+    computing = formula.extent(formula.labels) * steps / _FUSED_RATE / _speed(formula, gpu)
+    waiting = _FUSED_LAUNCH + _FUSED_STEP * min(length, _LONGEST_THREAD_SUM)
     return waiting + slowdown * (_FUSED_TRAFFIC * _floor(formula, gpu) + computing)
+
+
+def _looped_seconds(formula: Formula, gpu: Gpu) -> float:
+    """Like the fused form, but only a product with a vector has its long sums spread over warps."""
+    m, n, k = find_geometry(formula).mnk
+    serial = _LOOP_STEP * max(0, k - _LONGEST_THREAD_SUM) * (min(m, n) > 1)
+    return _fused_seconds(formula, gpu, _XLA_OVER_FUSED) + serial - _TIE
 
 
 def _is_streamed(formula: Formula) -> bool:
