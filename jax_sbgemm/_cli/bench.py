@@ -116,10 +116,7 @@ def _measure(
     case: Case, compiled: dict[str, Compiled], torch: bool, add: Timed, add_bytes: int
 ) -> Measurement:
     operands = case.operands()
-    timed = {name: Timed(functools.partial(each, *operands)) for name, each in compiled.items()}
-    if torch and (torch_product := contenders.torch_product(case, operands)):
-        timed["torch"] = torch_product
-
+    timed = contenders.bind(case, compiled, operands, with_torch=torch)
     wrong = [name for name, each in timed.items() if not is_right(case, operands, each.call())]
     seconds = time_in_turns({"floor": add, **timed})
     floor = seconds.pop("floor") * case.moved_bytes / add_bytes

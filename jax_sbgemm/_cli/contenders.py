@@ -56,6 +56,15 @@ def compile_all(chosen: Sequence[Case], names: Sequence[str]) -> list[dict[str, 
     ]
 
 
+def bind(
+    case: Case, compiled: dict[str, Compiled], operands: Sequence[jax.Array], *, with_torch: bool
+) -> dict[str, Timed]:
+    timed = {name: Timed(functools.partial(each, *operands)) for name, each in compiled.items()}
+    if with_torch and (torch_product := _torch_product(case, operands)):
+        timed["torch"] = torch_product
+    return timed
+
+
 def _functions(case: Case) -> dict[str, Callable[..., jax.Array]]:
     functions = {route: product(case, route) for route in OURS} | {
         "jnp.matmul": _by_hand(case, functools.partial(jnp.matmul, precision=case.precision)),
@@ -90,7 +99,7 @@ def _by_hand(case: Case, multiply: Callable[..., jax.Array]) -> Callable[..., ja
     return function
 
 
-def torch_product(case: Case, operands: Sequence[jax.Array]) -> Timed | None:
+def _torch_product(case: Case, operands: Sequence[jax.Array]) -> Timed | None:
     """cuBLAS as torch calls it, on the same memory. It has no integer product."""
     if dtypes.is_integer(case.dtype) or jax.default_backend() != "gpu":
         return None
