@@ -59,7 +59,7 @@ def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
 
 def test_a_large_problem_never_has_its_long_sums_fused():
     (plan,) = sb.explain(sb.gemm, "sm_90")(*types("float32", (1520, 8, 139), (1520, 139, 72)))
-    assert "up to 64 terms" in dict(plan._others)["fused"]
+    assert "up to 64 terms" in plan._others
 
 
 @pytest.mark.parametrize(
