@@ -50,6 +50,19 @@ def test_compiles_without_spills(variant, cuda, capability):
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        Variant("uint64", "mk,xkn->xmn", "x9 m5 n32 k28"),
+        Variant("int32", "xkm,nk,->xmn", "x9 m20 n3 k30", c="xmn"),
+        Variant("float64", "xkm,kn->xmn", "x9 m3 n3 k12"),
+    ],
+    ids=str,
+)
+def test_a_shared_factor_does_not_spill_with_one_task_a_thread(variant):
+    test_compiles_without_spills(variant, cuda=13, capability=90)
+
+
 @pytest.mark.parametrize("dtype", ["int32", "uint64"])
 def test_one_warp_sums_limbs_past_32_bits(dtype, native):
     """Left to itself, the planner would split so long a sum."""

@@ -15,9 +15,13 @@ constexpr bool repeats = !plan::members_interleave && plan::threads % Period == 
 constexpr bool keeps_seat = repeats<Engine::workers>;
 
 // Where it has the same lines of a shared factor, it keeps them in registers.
-constexpr bool holds_a = repeats<Engine::row_period> && steps == 1 && !plan::A::layout.pitch(GROUP);
-constexpr bool holds_b =
-    repeats<Engine::column_period> && steps == 1 && !plan::B::layout.pitch(GROUP);
+constexpr bool shares_a = !plan::A::layout.pitch(GROUP), shares_b = !plan::B::layout.pitch(GROUP);
+constexpr bool holds_a = shares_a && repeats<Engine::row_period> && steps == 1;
+constexpr bool holds_b = shares_b && repeats<Engine::column_period> && steps == 1;
+
+// The compiler loads a shared factor ahead of any loop, and may spill it. With one task a thread
+// that gains nothing, so it is shown that there is no loop.
+constexpr bool skips_loop = (shares_a || shares_b) && group * Engine::workers <= plan::threads;
 
 INLINE void multiply_tile(const Arguments& arguments, u32 tile, char* memory) {
   Position position;
@@ -51,6 +55,7 @@ INLINE void multiply_tile(const Arguments& arguments, u32 tile, char* memory) {
                       holds_b ? held_b : FragmentOfB(b, member, engine.seat(), step));
     }
     epilogue.write(engine.finish(), member);
+    if (skips_loop) break;
   }
 
   synchronize_block();
