@@ -15,7 +15,10 @@ python -m jax_sbgemm doctor
 python -m pytest --require-gpu --numprocesses=auto --quiet "$@"
 python -m pytest --require-gpu --quiet -m alone
 
-for tool in memcheck racecheck; do
-  PYTHONPATH="$PYTHONPATH:tests" compute-sanitizer --tool "$tool" --error-exitcode 1 \
+sanitize() {
+  PYTHONPATH="$PYTHONPATH:tests" compute-sanitizer --tool "$1" --error-exitcode 1 \
     python tests/sanitize.py
-done
+}
+sanitize racecheck & in_background=$!
+sanitize memcheck
+wait $in_background
