@@ -57,6 +57,11 @@ def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
     assert routes(sb.gemm, *operands, transpose=case.ops, **case.scalars) == [expected]
 
 
+def test_a_long_integer_sum_is_not_left_to_one_thread_of_xla():
+    operands = types("uint64", (3, 152, 56), (3, 18, 152))
+    assert routes(sb.gemm, *operands, transpose="TT") != ["xla"]
+
+
 def test_a_large_problem_never_has_its_long_sums_fused():
     (plan,) = sb.explain(sb.gemm, "sm_90")(*types("float32", (1520, 8, 139), (1520, 139, 72)))
     assert "up to 64 terms" in plan._others
@@ -76,9 +81,18 @@ def test_a_large_problem_never_has_its_long_sums_fused():
         ("f64:2x21x3:TN", "xla", "xla"),
         ("bf16:8x8x4", "xla", "xla"),
         ("f32:1x5x8", "xla", "xla"),
-        ("i16:1x9x4", "xla", "fused"),
-        ("i32:3x6x4:sharedA", "fused", "fused"),
-        ("i32:14x5x2:TN:sharedB", "xla", "fused"),
+        ("i16:1x7x4", "xla", "fused"),
+        ("i16:16x1x2:TT", "xla", "xla"),
+        ("u64:1x2x4:TT", "xla", "xla"),
+        ("c64:1x1x8", "xla", "xla"),
+        ("c64:3x1x3", "fused", "fused"),
+        ("c64:1x2x15:NT", "xla", "fused"),
+        ("c64:1x3x3:sharedB", "fused", "fused"),
+        ("c64:24x12x3:NT:sharedB", "xla", "xla"),
+        ("c64:12x2x3:TT:sharedA", "xla", "xla"),
+        ("c128:12x2x3:TT:sharedA", "fused", "fused"),
+        ("f32:3x6x4:sharedA", "xla", "fused"),
+        ("i32:2x3x2:TN:sharedB", "xla", "xla"),
         ("i32:14x5x2:sharedB", "xla", "xla"),
         ("u8:3x13x2:TN:sharedB", "xla", "xla"),
         ("bf16:7x3x4:NT:sharedA", "xla", "xla"),

@@ -15,7 +15,7 @@ _H100 = KNOWN_GPUS["sm_90"]
 
 # Seconds.
 _FUSED_LAUNCH, _FUSED_STEP = 2.9e-6, 1.6e-8
-_LOOP_STEP = 4e-8
+_LOOP_STEP = 8e-8
 _LIBRARY_LAUNCH, _LIBRARY_TILE = 3.5e-6, 2.5e-9
 _CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 _HOST_LAUNCH = 2e-6
@@ -110,10 +110,14 @@ def _fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
 
 
 def _looped_seconds(formula: Formula, gpu: Gpu) -> float:
-    """Like the fused form, but only a product with a vector has its long sums spread over warps."""
-    m, n, k = find_geometry(formula).mnk
-    serial = _LOOP_STEP * max(0, k - _LONGEST_THREAD_SUM) * (min(m, n) > 1)
+    serial = _serial_seconds(find_geometry(formula))
     return _fused_seconds(formula, gpu, _XLA_OVER_FUSED) + serial - _TIE
+
+
+def _serial_seconds(geometry: Geometry) -> float:
+    """XLA's own loop spreads a long sum over a warp only in a product with a vector."""
+    m, n, k = geometry.mnk
+    return _LOOP_STEP * max(0, k - _LONGEST_THREAD_SUM) * (min(m, n) > 1)
 
 
 def _is_streamed(formula: Formula) -> bool:
@@ -133,6 +137,9 @@ def bare_library_seconds(formula: Formula, gpu: Gpu | None) -> float:
     )
     padded = tiles * _TILE * narrow * (k * geometry.extent(*geometry.summed) + _DEPTH_OF_OVERHEAD)
     computing = max(padded / _library_rate(formula) / _speed(formula, gpu), tiles * _LIBRARY_TILE)
+    if dtypes.is_integer(formula.accumulator):
+        # No library takes integers, so XLA loops.
+        computing = max(computing, _serial_seconds(geometry))
     return _LIBRARY_LAUNCH + (computing**4 + (_LIBRARY_TRAFFIC * _floor(formula, gpu)) ** 4) ** 0.25
 
 
