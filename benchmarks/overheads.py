@@ -1,4 +1,4 @@
-"""Times what `sbgemm bench` does not: gradients, pages, scans, eager calls and first calls."""
+"""Times what `sbgemm bench` does not: pages, scans, eager calls and first calls."""
 
 import functools
 import os
@@ -42,31 +42,7 @@ def floors(functions, moved_bytes, *arguments):
     add = functools.partial(jax.jit(jnp.add), x, -x)
     seconds = race(functions | {"floor": lambda *_: add()}, *arguments)
     floor = seconds.pop("floor") * moved_bytes / (3 * x.nbytes)
-    return ["floors", *(each / floor for each in seconds.values())]
-
-
-def gradients(text):
-    """The floor reads the operands and the cotangent once, and writes both gradients."""
-    case = cases.parse(text).sized(bench.default_bytes())
-    a, b = case.operands()
-    cotangent = cases.random((case.batch, case.m, case.n), case.dtype, 2)
-    functions = {
-        name: jax.jit(lambda a, b, cotangent, f=f: jax.vjp(f, a, b)[1](cotangent))
-        for name, f in PRODUCTS.items()
-    }
-    by_a, by_b = functions["sb.gemm"](a, b, cotangent)
-    if case.shared == "A":
-        assert reference.agrees(by_b[-1], a, cotangent[-1], transpose="TN")
-        summed = (
-            np.asarray(each).transpose(1, 0, 2).reshape(case.m, -1) for each in (cotangent, b)
-        )
-        assert reference.agrees(by_a, *summed, transpose="NT")
-    else:
-        assert reference.agrees(by_a[-1], cotangent[-1], b[-1], transpose="NT")
-        assert reference.agrees(by_b[-1], a[-1], cotangent[-1], transpose="TN")
-
-    moved_bytes = 2 * a.nbytes + 2 * b.nbytes + cotangent.nbytes
-    return [f"both gradients of {case}", *floors(functions, moved_bytes, a, b, cotangent)]
+    return [each / floor for each in seconds.values()]
 
 
 def pages(dtype):
@@ -81,8 +57,8 @@ def pages(dtype):
     functions = {"ours": jax.jit(ours), "stock": jax.jit(einsum)}
     arrays = (np.asarray(each).transpose(2, 0, 1) for each in (functions["ours"](a, b, c), a, b, c))
     assert reference.agrees(*(each[::-97] for each in arrays), alpha=0.3, beta=0.6)
-    moved_bytes = a.nbytes + b.nbytes + 2 * c.nbytes
-    return [f"100,000 pages of {dtype} 12x16x14 axpy", *floors(functions, moved_bytes, a, b, c)]
+    ratios = floors(functions, a.nbytes + b.nbytes + 2 * c.nbytes, a, b, c)
+    return [f"100,000 pages of {dtype} 12x16x14 axpy", "floors", *ratios]
 
 
 def scan(size, batch):
@@ -116,8 +92,7 @@ def first_calls(size):
 
 
 if __name__ == "__main__":
-    rows = [gradients(text) for text in ("f32:3", "f32:16", "f32:3:sharedA", "f32:16:sharedA")]
-    rows += [scan(size, batch) for size in (4, 16) for batch in (1, 10, 1000)]
+    rows = [scan(size, batch) for size in (4, 16) for batch in (1, 10, 1000)]
     rows += [eager("an eager call"), eager("the same, ours with alpha", alpha=0.3)]
     with jax.enable_x64():
         rows += [pages("float32"), pages("float64")]

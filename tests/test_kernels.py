@@ -95,6 +95,17 @@ def test_the_variants_reach_every_path():
     assert {each.engine.depths.held for each in tilings if each.engine.name == "limb"} == {4, 8}
     assert any(each.slices > 1 and each.parts > 1 and each.call.group_is_summed for each in tilings)
     assert any("Weight" in each.layouts for each in tilings)
-    assert {each.launch().leader.block.kernel for each in PAIRS} == {"small", "deep"}
     assert any(each.holds("A") and not each.keeps_seat for each in tilings)
     assert any(each.holds("B") and not each.keeps_seat for each in tilings)
+
+
+def test_the_pairs_reach_every_way_of_lending():
+    launches = [variant.launch() for variant in PAIRS]
+    lenders = {(each.leader.block.kernel, each.lent_role) for each in launches}
+    assert lenders == set(itertools.product(("small", "deep"), "AB"))
+    lent = [each.leader.layouts[each.lent_role] for each in launches]
+    assert {each.skewed for each in lent} == {each.flat for each in lent} == {True, False}
+    assert any(each.pitch(each.dimensions[1].axis) > each.dimensions[2].size for each in lent)
+    followers = [each.tilings[1] for each in launches if each.leader.block.kernel == "deep"]
+    scaled = [each for each in followers if "Alpha" in each.layouts]
+    assert {each.is_common("Alpha") for each in scaled} == {True, False}

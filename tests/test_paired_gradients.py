@@ -11,10 +11,13 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 from oracle import operands, random
+from variants import Gradients
 
 import jax_sbgemm as sb
 from jax_sbgemm._cuda import runtime
 from jax_sbgemm._plan import pairing
+from jax_sbgemm._plan.device import KNOWN_GPUS
+from jax_sbgemm._plan.formula import ArrayType
 
 BATCH = 1500
 SHARING = {"neither": [(BATCH,), (BATCH,)], "a": [(), (BATCH,)], "b": [(BATCH,), ()]}
@@ -23,7 +26,6 @@ SHARING = {"neither": [(BATCH,), (BATCH,)], "a": [(), (BATCH,)], "b": [(BATCH,),
 @pytest.fixture
 def any_size(monkeypatch, fresh_caches):
     monkeypatch.setattr(pairing, "FEWEST_STREAMED_BYTES", 0)
-    monkeypatch.setattr(pairing, "_SLOWEST", np.inf)
 
 
 def pulled_back(f):
@@ -76,11 +78,28 @@ def test_a_large_batch_takes_one_pass(shared, size, native, monkeypatch):
     def launches(f):
         return jax.jit(f).lower(*types).as_text().count(runtime.KERNEL_TARGET)
 
-    adding_parts = shared != "neither"
-    assert launches(both) == 1 + adding_parts
+    # The parts of a shared operand's gradient take one or two more to add up.
+    assert launches(both) in ([1] if shared == "neither" else [2, 3])
     assert launches(lambda *xs: both(*xs)[0]) == 1 + (shared == "a")
     assert launches(lambda *xs: both(*xs)[1]) == 1 + (shared == "b")
     assert "custom_call" not in jax.export.export(jax.jit(auto))(*types).mlir_module()
+
+
+@pytest.mark.parametrize("size", [2, 16, 32, 64])
+@pytest.mark.parametrize("cotangent_bytes", [20 << 20, 300 << 20, 20 << 30])
+def test_the_parts_of_a_shared_gradient_take_little_room(size, cotangent_bytes):
+    batch = cotangent_bytes // (4 * size**2)
+    formulas = Gradients("float32", "mk,xkn->xmn", f"x2 m{size} n{size} k{size}").formulas()
+    grown = [
+        formula.with_values(
+            ArrayType((batch, size, size)[-len(each.labels) :], formula.dtype)
+            for each in formula.operands
+        )
+        for formula in formulas
+    ]
+    parts = pairing.best_pair(*grown, KNOWN_GPUS["sm_90"]).leader.parts
+    assert parts > 1
+    assert parts * 4 * size**2 <= min(32 << 20, cotangent_bytes // 2)
 
 
 def loss(product):
@@ -158,6 +177,11 @@ def test_what_is_not_paired(any_size):
     assert not is_paired(both_of(scaled), a, b)
     assert not is_paired(both_of(sb.gemm), a.astype("float64"), b)
     assert not is_paired(both_of(functools.partial(sb.gemm, route="xla")), a, b)
+
+
+def test_a_factor_with_the_labels_of_the_result_is_not_paired(any_size):
+    scaled_rows = functools.partial(sb.einsum, "xm,xmn->xmn")
+    assert not is_paired(both_of(scaled_rows), np.ones((4, 2)), np.ones((4, 2, 3)))
 
 
 def test_a_small_batch_is_not_paired():

@@ -195,4 +195,7 @@ PAIRS = [
     Gradients("float32", "mk,xkn->xmn", "x4001 m3 n3 k3"),
     Gradients("float64", "xmk,kn->xmn", "x301 m5 n12 k9"),
     Gradients("complex64", "mk,xkn,x->xmn", "x1203 m4 n6 k5"),
+    Gradients("float16", "mk,xkn->xnm", "x46 m9 n30 k26"),
+    Gradients("float32", "xmk,nk,->xnm", "x175 m2 n16 k16"),
+    Gradients("float64", "kmx,knx->mnx", "x139 m9 n6 k15"),
 ]

@@ -35,7 +35,7 @@ def stub(*tilings: Tiling) -> str:
     else:
         for nth, name in enumerate(("leader", "follower")):
             lines += [f"namespace {name} {{", *_product(launch, nth), "}"]
-        lines += [f"constexpr int follower_offset = {launch.follower_offset};", *_include("pair")]
+        lines += _include("pair")
     return "\n".join(lines) + "\n"
 
 
@@ -72,6 +72,7 @@ def _plan(launch: Launch, nth: int) -> list[str]:
     flags = {
         "group_is_summed": call.group_is_summed,
         "members_interleave": tiling.members_interleave,
+        "lends_a": nth == 0 and launch.lent_role == "A",
     }
     deals = {"rows": engine.rows, "columns": engine.columns, "depths": engine.depths}
     spans = [(tiling.tile_size(axis), tiling.known_extent(axis)) for axis in axes]
@@ -107,12 +108,13 @@ def _operand(launch: Launch, nth: int, role: str) -> str:
         fields = {
             "buffer": list(launch.buffers).index((nth, role)),
             **dict(zip(("outer", "middle", "inner"), layout.dimensions, strict=True)),
-            "offset": tiling.offsets[role],
+            "offset": launch.offset(nth, role),
             "copy_bytes": layout.copy_bytes,
             "vector": layout.vector,
             "flat": layout.flat,
             "skewed": layout.skewed,
             "cached": tiling.is_common(role),
+            "borrowed": layout.borrowed,
             "conjugate": buffer.conjugate and dtypes.is_complex(buffer.dtype),
             "nonzero": buffer.nonzero,
         }

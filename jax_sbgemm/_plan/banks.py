@@ -70,7 +70,7 @@ def _best_padding(tiling: Tiling, role: str) -> tuple[float, Layout]:
     best, least_cost = tiling.layouts[role], math.inf
     uses *= share_of_accesses(tiling, role)
     fewest = uses * accesses(tiling.engine, role, best)[0]
-    for layout in paddings(best):
+    for layout in [best] if best.borrowed else paddings(best):
         cost = layout.shared_bytes * _COST_OF_BYTE
         if role != "D":
             cost += pieces(layout) * _COST_OF_PIECE + split_sectors(layout) * _COST_OF_SPLIT_SECTOR

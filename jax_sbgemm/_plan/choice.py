@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jax_sbgemm._plan import cpu, dtypes, geam_tiling, partition, precision, route_cost
+from jax_sbgemm._plan import cpu, dtypes, geam_tiling, pairing, partition, precision, route_cost
 from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula, without
 from jax_sbgemm._plan.geometry import find_geometry, long_labels, orient
 from jax_sbgemm._plan.launch import Launch
-from jax_sbgemm._plan.pairing import best_pair, leader_first, waits_for_memory
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import Tiling
 
@@ -80,10 +79,10 @@ def choose_pair(formulas: Sequence[Formula], device: Device) -> Launch | None:
         return None
     if any(choose(formula, device).route != "kernel" for formula in formulas):
         return None
-    first, second = (orient(formulas[nth]) for nth in leader_first(formulas))
-    if not all(waits_for_memory(formula, device.gpu) for formula in (first, second)):
-        return None
-    return best_pair(first, second, device.gpu)
+    first, second = (orient(formulas[nth]) for nth in pairing.leader_first(formulas))
+    launch = pairing.best_pair(first, second, device.gpu)
+    apart = sum(best_tiling(formula, device.gpu)[1] for formula in (first, second))
+    return launch if launch and pairing.seconds(launch, device.gpu) < apart else None
 
 
 def _choose_for_geam(formula: Formula, device: Device, refusals: dict[str, str]) -> Choice:

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.tiling import Buffer, Tiling
+
+
+def common_role(gradient: Formula, other: Formula) -> str:
+    """That of the cotangent: a gradient's other factor has the labels of the other's result."""
+    return "B" if gradient.terms[0].factors[0].labels == other.labels else "A"
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,24 @@ class Launch:
     def first_axis(self, nth: int) -> int:
         return sum(len(tiling.call.axes) for tiling in self.tilings[:nth])
 
+    def offset(self, nth: int, role: str) -> int:
+        """Of a tile in shared memory."""
+        return self.tilings[nth].offsets[role] + (self._follower_offset if nth else 0)
+
     @property
-    def follower_offset(self) -> int:
-        """In shared memory. A small leader has finished by then, and a deep one has not."""
-        return self.leader.stages * self.leader.stage_bytes * (self.leader.block.kernel == "deep")
+    def lent_role(self) -> str:
+        """That of the leader's factor which a follower borrows."""
+        leader, *followers = (tiling.call.geometry.formula for tiling in self.tilings)
+        return common_role(leader, *followers) if followers else ""
 
     @property
     def shared_bytes(self) -> int:
-        followers = (self.follower_offset + tiling.shared_bytes for tiling in self.tilings[1:])
+        followers = (self._follower_offset + tiling.shared_bytes for tiling in self.tilings[1:])
         return max([self.leader.shared_bytes, *followers])
+
+    @property
+    def _follower_offset(self) -> int:
+        """A deep leader needs no more than its stages until the follower has finished."""
+        leader = self.leader
+        deep = leader.block.kernel == "deep"
+        return leader.stages * leader.stage_bytes if deep else leader.shared_bytes

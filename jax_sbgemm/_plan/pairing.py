@@ -1,29 +1,28 @@
-"""Two products that stream the same operand, in one launch that fetches it from memory once."""
+"""Both gradients of a product, in one launch that copies the cotangent in once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, replace
+from functools import cache, lru_cache
 
-from jax_sbgemm._plan import blocks, tile_store
+from jax_sbgemm._plan import blocks, lending, tile_store
 from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.formula import Formula, without
 from jax_sbgemm._plan.geometry import find_geometry
 from jax_sbgemm._plan.launch import Launch
-from jax_sbgemm._plan.occupancy import blocks_that_fit, registers, registers_per_sum
-from jax_sbgemm._plan.tile_cost import unique_bytes
-from jax_sbgemm._plan.tile_search import best_of, best_tiling, candidates, count_parts, tilings_of
-from jax_sbgemm._plan.tiling import PART, Tiling
+from jax_sbgemm._plan.splitting import is_worth_splitting, partial_sums
+from jax_sbgemm._plan.tile_cost import estimate_seconds, unique_bytes
+from jax_sbgemm._plan.tile_search import count_parts, tilings_of
+from jax_sbgemm._plan.tiling import GROUP, NONE, PART, Block, Tiling
 
 # A smaller operand stays in the L2 cache from one launch to the next.
 FEWEST_STREAMED_BYTES = 16 << 20
-# Of each of the two, so that several blocks still fit on a multiprocessor.
-_MOST_SHARED_BYTES = 1.5 * blocks.BLOCK_BYTES
-# Times the memory floor. A product that takes longer is not waiting for memory.
-_SLOWEST = 1.35
-# What a deep leader keeps beside its sums while the follower runs.
-_LOOP_REGISTERS = 24
+# For each length of a stretch, the best few of each gradient alone are tried together.
+_PARTNERS, _FINALISTS = 6, 6
+# Each part of a sum is written and read again: together, at most this share of the leader's bytes.
+_SHARE_OF_PARTS = 1 / 20
+_MOST_WAVES, _FEWEST_TURNS = 8, 6
 
 
 def may_pair_gradients(formula: Formula) -> bool:
@@ -31,6 +30,8 @@ def may_pair_gradients(formula: Formula) -> bool:
     (a, b), labels = formula.terms[0].factors, formula.labels
     own_labels = without(a.labels, b.labels + labels) + without(b.labels, a.labels + labels)
     plain = not own_labels and not without(labels, a.labels + b.labels)
+    # Its labels must tell the cotangent from the factors.
+    plain = plain and labels not in (a.labels, b.labels)
     cotangent_bytes = formula.extent(labels) * formula.dtype.itemsize
     large = isinstance(cotangent_bytes, int) and cotangent_bytes >= FEWEST_STREAMED_BYTES
     alike = a.value.dtype == b.value.dtype == formula.dtype
@@ -45,29 +46,56 @@ def leader_first(formulas: Sequence[Formula]) -> list[int]:
 @lru_cache(maxsize=256)
 def best_pair(first: Formula, second: Formula, gpu: Gpu) -> Launch | None:
     """For oriented formulas of types, of which only the first may sum over the streamed axis."""
-    leader = _best(first, gpu, "leading", _leaders(first, gpu))
-    if leader is None:
-        return None
-    stream = _stream(leader)
-    follower = _best(second, gpu, ("following", stream), _followers(second, *stream, gpu))
-    return _housed(leader, follower, gpu) if follower else None
+
+    @cache
+    def search() -> Sequence[Tiling | None]:
+        rough = sorted(_candidates(first, second, gpu), key=lambda each: seconds(each, gpu, False))
+        finalists = (lending.padded(launch, gpu) for launch in rough[:_FINALISTS])
+        best = min(finalists, key=lambda each: seconds(each, gpu), default=None)
+        return _in_waves(best, gpu).tilings if best else (None, None)
+
+    leader = tile_store.recall(first, gpu, ("leading", astuple(second)), lambda: search()[0])
+    follower = tile_store.recall(second, gpu, ("following", astuple(first)), lambda: search()[1])
+    return Launch((leader, follower)) if leader and follower else None
 
 
-def waits_for_memory(formula: Formula, gpu: Gpu) -> bool:
-    tiling, seconds = best_tiling(formula, gpu)
-    return seconds <= _SLOWEST * unique_bytes(tiling) / gpu.bandwidth
+def seconds(launch: Launch, gpu: Gpu, count_conflicts: bool = True) -> float:
+    return estimate_seconds(launch.leader, gpu, count_conflicts, follower=launch.tilings[1])
 
 
-def _best(formula: Formula, gpu: Gpu, purpose: object, tilings: Iterator[Tiling]) -> Tiling | None:
-    compact = (each for each in tilings if each.shared_bytes <= _MOST_SHARED_BYTES)
-    return tile_store.recall(formula, gpu, purpose, lambda: best_of(compact, gpu))
+def _candidates(first: Formula, second: Formula, gpu: Gpu) -> Iterator[Launch]:
+    by_stream: dict[tuple[str, int], list[Tiling]] = {}
+    for leader in _leaders(first, gpu):
+        by_stream.setdefault(_stream(leader), []).append(leader)
+    for stream, leaders in by_stream.items():
+        followers = _best_alone(_followers(second, *stream, gpu), gpu)
+        for leader in _best_alone(leaders, gpu):
+            yield from filter(None, (lending.joined(leader, each, gpu) for each in followers))
+
+
+def _best_alone(tilings: Iterable[Tiling], gpu: Gpu) -> list[Tiling]:
+    return sorted(tilings, key=lambda each: estimate_seconds(each, gpu, False))[:_PARTNERS]
 
 
 def _leaders(formula: Formula, gpu: Gpu) -> Iterator[Tiling]:
-    """Each turn must come up in one block alone."""
-    for tiling in candidates(formula, gpu):
-        if _stream(tiling)[0] and (tiling.block.kernel == "small" or tiling.grid_axes == (PART,)):
-            yield tiling
+    """Each turn must come up in one block alone. The follower takes room, so some are halved."""
+    split = is_worth_splitting(formula)
+    calls = [*blocks.calls(find_geometry(formula), split=False)]
+    calls += blocks.calls(find_geometry(partial_sums(formula)), split=True) if split else ()
+    for call in calls:
+        streaming = [
+            _resized(block, axis, max(1, block.sizes[axis] // shrink))
+            for block in blocks.blocks(call)
+            if block.whole.count(False) == 1 and (block.kernel == "deep") == call.split
+            for axis in [block.whole.index(False)]
+            for shrink in (1, 2)
+        ]
+        for block in dict.fromkeys(streaming):
+            for tiling in tilings_of(call, block, gpu):
+                if _stream(tiling)[0] and not call.split:
+                    yield tiling
+                elif _stream(tiling)[0] and tiling.grid_axes == (PART,):
+                    yield replace(tiling, parts=max(1, count_parts(tiling, gpu)))
 
 
 def _followers(formula: Formula, labels: str, size: int, gpu: Gpu) -> Iterator[Tiling]:
@@ -77,12 +105,17 @@ def _followers(formula: Formula, labels: str, size: int, gpu: Gpu) -> Iterator[T
             continue
         axis = call.axes.index(labels)
         resized = (
-            block._replace(sizes=(*block.sizes[:axis], size, *block.sizes[axis + 1 :]))
+            _resized(block, axis, size)
             for block in blocks.blocks(call)
             if block.kernel == "small" and not block.whole[axis]
         )
         for block in dict.fromkeys(resized):
             yield from (t for t in tilings_of(call, block, gpu) if _stream(t) == (labels, size))
+
+
+def _resized(block: Block, axis: int, size: int) -> Block:
+    sizes = (*block.sizes[:axis], size, *block.sizes[axis + 1 :])
+    return block._replace(sizes=sizes, folded=block.folded if sizes[GROUP] > 1 else NONE)
 
 
 def _stream(tiling: Tiling) -> tuple[str, int]:
@@ -91,15 +124,14 @@ def _stream(tiling: Tiling) -> tuple[str, int]:
     return (tiling.call.axes[axes[0]], tiling.tile_size(axes[0])) if len(axes) == 1 else ("", 1)
 
 
-def _housed(leader: Tiling, follower: Tiling, gpu: Gpu) -> Launch | None:
-    deep = leader.block.kernel == "deep"
-    threads = leader.threads if deep else max(leader.threads, follower.threads)
-    kept = leader.engine.sums * registers_per_sum(leader) + _LOOP_REGISTERS if deep else 0
-    needed = max(registers(leader), registers(follower) + kept)
-    resident = blocks_that_fit(threads, needed, Launch((leader, follower)).shared_bytes, gpu)
-    if not resident:
-        return None
-    leader, follower = (replace(t, threads=threads, resident=resident) for t in (leader, follower))
-    if deep:
-        leader = replace(leader, parts=count_parts(leader, gpu))
-    return Launch((leader, follower))
+def _in_waves(launch: Launch, gpu: Gpu) -> Launch:
+    """Blocks that live as long as the launch end unevenly, so a long sum takes more parts."""
+    leader, follower = launch.tilings
+    if not leader.call.split:
+        return launch
+    sums = leader.call.geometry.formula
+    wave_bytes = leader.parts * sums.extent(sums.labels) * sums.dtype.itemsize
+    affordable = int(_SHARE_OF_PARTS * unique_bytes(leader) / wave_bytes)
+    waves = min(_MOST_WAVES, leader.turns // _FEWEST_TURNS, affordable)
+    parts = max(leader.parts, count_parts(leader, gpu, waves))
+    return Launch((replace(leader, parts=parts), follower))

@@ -89,42 +89,57 @@ class _Work:
     arithmetic: float = 0
     wavefronts: float = 0
     traffic: float = 0
+    lone: float = 0  # Cycles, for a block on its own.
 
     def add(self, times: float, other: _Work) -> None:
         self.instructions += times * other.instructions
         self.arithmetic += times * other.arithmetic
         self.wavefronts += times * other.wavefronts
         self.traffic += times * other.traffic
+        self.lone += times * other.lone
 
 
 def estimate_seconds(
-    tiling: Tiling, gpu: Gpu, count_conflicts: bool = True, costs: Costs = COSTS
+    tiling: Tiling,
+    gpu: Gpu,
+    count_conflicts: bool = True,
+    costs: Costs = COSTS,
+    follower: Tiling | None = None,
 ) -> float:
-    work = _block_work(tiling, gpu, count_conflicts, costs)
-    warps = ceil_divide(min(tiling.tasks, tiling.threads), WARP)
-    arithmetic = work.arithmetic * (round_up(warps, SCHEDULERS) / warps) ** costs.unevenness
-    limits = work.instructions * costs.issue, arithmetic, work.wavefronts * costs.wavefront
+    work, moved = _timed_work(tiling, gpu, count_conflicts, costs), unique_bytes(tiling)
+    if follower:
+        work.add(tiling.turns, _timed_work(follower, gpu, count_conflicts, costs))
+        moved += unique_bytes(follower)
+    limits = work.instructions * costs.issue, work.arithmetic, work.wavefronts * costs.wavefront
     busy = _overlap(limits, costs.core_overlap)
     blocks = ceil_divide(tiling.blocks, gpu.multiprocessors)
 
     # One block alone waits for memory, then runs as fast as its few warps can issue.
-    slowdown = costs.lone_limb_arithmetic if tiling.engine.name == "limb" else costs.lone_arithmetic
-    lone = max(work.instructions * costs.lone_issue, work.arithmetic * slowdown)
-    lone /= ceil_divide(tiling.tasks, WARP)
-    if tiling.engine.name == "limb" and tiling.block.kernel == "small":
-        # The products of one place wait for one another, and for the loads before them.
-        lone += costs.limb_wait * tiling.layouts["A"].item_bytes
-    lone *= ceil_divide(tiling.tasks, tiling.threads)
-    computing = max(busy, lone) + tiling.turns * costs.barrier
+    computing = max(busy, work.lone) + tiling.turns * costs.barrier
     waiting = costs.later_wait * (tiling.turns - 1) / max(tiling.stages - 1, 1)
     filling = costs.first_wait + costs.queueing * work.traffic / tiling.turns
     lifetime = filling + _overlap((computing, waiting), costs.core_overlap)
 
-    memory = unique_bytes(tiling) / gpu.bandwidth * gpu.clock
+    memory = moved / gpu.bandwidth * gpu.clock
     waves = max(1, blocks / tiling.resident)
     rates = _overlap((memory, blocks * work.traffic, blocks * busy), costs.overlap)
     cycles = _overlap((rates, waves * lifetime), costs.latency_overlap)
     return (cycles + costs.launch + costs.second_launch * tiling.call.split) / gpu.clock
+
+
+def _timed_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -> _Work:
+    """A block's work, with what comes of how its warps share it."""
+    work = _block_work(tiling, gpu, count_conflicts, costs)
+    slowdown = costs.lone_limb_arithmetic if tiling.engine.name == "limb" else costs.lone_arithmetic
+    work.lone = max(work.instructions * costs.lone_issue, work.arithmetic * slowdown)
+    work.lone /= ceil_divide(tiling.tasks, WARP)
+    if tiling.engine.name == "limb" and tiling.block.kernel == "small":
+        # The products of one place wait for one another, and for the loads before them.
+        work.lone += costs.limb_wait * tiling.layouts["A"].item_bytes
+    work.lone *= ceil_divide(tiling.tasks, tiling.threads)
+    warps = ceil_divide(min(tiling.tasks, tiling.threads), WARP)
+    work.arithmetic *= (round_up(warps, SCHEDULERS) / warps) ** costs.unevenness
+    return work
 
 
 def _overlap(limits: tuple[float, ...], exponent: float) -> float:
@@ -138,6 +153,7 @@ def unique_bytes(tiling: Tiling) -> int:
         * buffer.dtype.itemsize
         * (2 * tiling.parts if role == "D" and call.split else 1)
         for role, buffer in call.buffers.items()
+        if not tiling.layouts[role].borrowed
     )
 
 
@@ -184,6 +200,8 @@ def _block_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -
 
 def _copy(tiling: Tiling, role: str, costs: Costs) -> _Work:
     layout = tiling.layouts[role]
+    if layout.borrowed:
+        return _Work()
     line = layout.elements if layout.flat else layout.dimensions[2].size
     line_bytes = line * layout.item_bytes + 16 * layout.skewed
     lines, line_stride = layout.elements // line, layout.strides[1] * layout.item_bytes

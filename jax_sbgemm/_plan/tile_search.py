@@ -140,11 +140,11 @@ def _housed(tiling: Tiling, gpu: Gpu) -> Tiling:
     return replace(tiling, resident=resident_blocks(tiling, gpu))
 
 
-def count_parts(tiling: Tiling, gpu: Gpu) -> int:
-    """As many as fill the GPU once, while each keeps enough turns to fill its stages."""
+def count_parts(tiling: Tiling, gpu: Gpu, waves: int = 1) -> int:
+    """As many as fill the GPU `waves` times, while each keeps enough turns to fill its stages."""
     formula, whole = tiling.call.geometry.formula, replace(tiling, parts=1)
     return min(
-        whole.resident * gpu.multiprocessors // whole.blocks,
+        waves * whole.resident * gpu.multiprocessors // whole.blocks,
         whole.turns // whole.stages,
         _MOST_SCRATCH_BYTES // (formula.extent(formula.labels) * formula.dtype.itemsize),
     )

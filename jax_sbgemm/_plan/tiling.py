@@ -154,6 +154,7 @@ class Layout(NamedTuple):
     flat: bool
     skewed: bool
     strides: tuple[int, int]  # Of the outer and middle dimensions, in global memory.
+    borrowed: bool = False  # From the leader of a pair, so that it takes no copy and no room.
 
     @property
     def elements(self) -> int:
@@ -161,6 +162,8 @@ class Layout(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
+        if self.borrowed:
+            return 0
         elements = max(1, *(dimension.size * dimension.pitch for dimension in self.dimensions))
         return round_up(elements * self.item_bytes + SECTOR_BYTES * self.skewed, LINE_BYTES)
 

@@ -34,7 +34,9 @@ def run_together(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[
         return _launch(formulas, launch, gpu)
     parts, *results = _launch([partial_sums(leader), *followers], launch, gpu)
     total = total_of_parts(leader, parts, jnp.ones((), leader.accumulator))
-    return [run(total, best_tiling(total.with_types(), gpu, may_split=False)[0], gpu), *results]
+    # A pair may have so many parts that their total is a long sum again.
+    tiling, _ = best_tiling(total.with_types(), gpu, may_split=bool(followers))
+    return [run(total, tiling, gpu), *results]
 
 
 def _launch(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[jax.Array]:

@@ -26,6 +26,10 @@ struct Stage {
     tile<plan::Weight>(arguments).fetch();
   }
 
+  INLINE void* lend(const Arguments& arguments) const {
+    return plan::lends_a ? tile<plan::A>(arguments).start() : tile<plan::B>(arguments).start();
+  }
+
   template <class Engine>
   INLINE void multiply(const Arguments& arguments, Engine& engine, u32 slice, int kept) const {
     constexpr int depth_span = plan::depths.span();
@@ -91,8 +95,22 @@ INLINE void add_slices(Sums& sums) {
   }
 }
 
+// The follower's own factor is the same in every turn, so it was fetched before the first.
 template <class Follower>
-INLINE void run(const Arguments& arguments, Follower follow) {
+INLINE void follow(const Follower& turn) {
+  if constexpr (Follower::has_own_inputs) {
+    turn.fetch_inputs();
+    commit_copies();
+    await_copies<0>();
+    synchronize_block();
+  }
+  turn.multiply();
+  synchronize_block();
+  turn.store();
+}
+
+template <class... Follower>
+INLINE void run(const Arguments& arguments) {
   Position position;
   position.move(arguments, block_index(), plan::GridAxes{});
 
@@ -111,6 +129,7 @@ INLINE void run(const Arguments& arguments, Follower follow) {
     ahead += parts;
   };
 
+  if (ahead < turns) (Follower(arguments, ahead).fetch(), ...);
 #pragma unroll 1
   for (int slot = 0; slot < plan::stages - 1; ++slot) prefetch(slot);
   int slot = 0, free_slot = plan::stages - 1;
@@ -119,8 +138,9 @@ INLINE void run(const Arguments& arguments, Follower follow) {
     await_copies<plan::stages - 2>();
     synchronize_block();
     prefetch(free_slot);
-    if (employed) Stage(arguments, position, turn, slot).multiply(arguments, engine, slice, member);
-    follow(turn);
+    Stage stage(arguments, position, turn, slot);
+    if (employed) stage.multiply(arguments, engine, slice, member);
+    (follow(Follower(arguments, turn, stage.lend(arguments))), ...);
     free_slot = slot;
     slot = slot + 1 < plan::stages ? slot + 1 : 0;
   }

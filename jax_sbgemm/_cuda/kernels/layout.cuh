@@ -49,6 +49,7 @@ struct Layout {
   bool skewed;
   // Every block reads it. Past the L1 cache, they would all queue at the same few lines of L2.
   bool cached;
+  bool borrowed;  // The leader of a pair copies it in.
   bool conjugate;
   bool nonzero;  // A scalar that needs no zero rule.
 

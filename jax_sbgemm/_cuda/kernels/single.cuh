@@ -1,5 +1,5 @@
 // The entry point for one product.
 
 KERNEL(plan::threads, plan::resident) void sbgemm(const Arguments arguments) {
-  run(arguments, [](u32) {});
+  run(arguments);
 }

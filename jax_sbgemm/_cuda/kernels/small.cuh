@@ -23,48 +23,80 @@ constexpr bool holds_b = shares_b && repeats<Engine::column_period> && steps == 
 // that gains nothing, so it is shown that there is no loop.
 constexpr bool skips_loop = (shares_a || shares_b) && group * Engine::workers <= plan::threads;
 
-INLINE void multiply_tile(const Arguments& arguments, u32 tile, char* memory) {
-  Position position;
-  position.move(arguments, tile, plan::GridAxes{});
-  Tile<plan::A> a(arguments, position, memory);
-  Tile<plan::B> b(arguments, position, memory);
-  Epilogue epilogue(arguments, position, memory);
+// One tile's way through a block. A follower is `lent` the tile of one factor.
+class Turn {
+ public:
+  INLINE Turn(const Arguments& arguments, u32 tile, void* lent = nullptr)
+      : arguments_(arguments),
+        position_(locate(arguments, tile)),
+        a_(arguments, position_, shared_memory(), lent),
+        b_(arguments, position_, shared_memory(), lent),
+        epilogue_(arguments, position_, shared_memory()) {}
 
-  a.fetch();
-  b.fetch();
-  epilogue.fetch();
-  commit_copies();
-  await_copies<0>();
-  synchronize_block();
+  // Whether the epilogue's inputs differ from turn to turn.
+  static constexpr bool has_own_inputs =
+      Tile<plan::C>::present || (Tile<plan::Alpha>::present && !plan::Alpha::layout.cached);
 
-  // Without the shuffle the compiler may read the thread's index anew in every task, which is slow.
-  const Engine seated(shuffle_xor<32>(thread_index(), 0) % Engine::workers);
-  FragmentOfA held_a(a, 0, seated.seat(), 0);
-  FragmentOfB held_b(b, 0, seated.seat(), 0);
-  u32 members = position.count<GROUP>(arguments);
-  u32 tasks = (plan::members_interleave ? group : least(members, group)) * Engine::workers;
-#pragma unroll 1
-  for (u32 task = thread_index(); task < tasks; task += plan::threads) {
-    u32 member = plan::members_interleave ? task % group : task / Engine::workers;
-    if (plan::members_interleave && member >= members) continue;
-    u32 worker = plan::members_interleave ? task / group : task % Engine::workers;
-    Engine engine = keeps_seat ? seated : Engine(worker);
-#pragma unroll plan::unroll
-    for (int step = 0; step < steps; ++step) {
-      engine.multiply(holds_a ? held_a : FragmentOfA(a, member, engine.seat(), step),
-                      holds_b ? held_b : FragmentOfB(b, member, engine.seat(), step));
-    }
-    epilogue.write(engine.finish(), member);
-    if (skips_loop) break;
+  INLINE void fetch() const {
+    if constexpr (!plan::A::layout.borrowed) a_.fetch();
+    if constexpr (!plan::B::layout.borrowed) b_.fetch();
+    fetch_inputs();
   }
 
-  synchronize_block();
-  epilogue.store();
-}
+  INLINE void fetch_inputs() const { epilogue_.fetch(); }
 
-// Each block takes one turn.
-template <class Follower>
-INLINE void run(const Arguments& arguments, Follower follow) {
-  multiply_tile(arguments, block_index(), shared_memory());
-  follow(block_index());
+  INLINE void multiply() const {
+    // Without the shuffle the compiler may read the thread's index anew in every task: slowly.
+    const Engine seated(shuffle_xor<32>(thread_index(), 0) % Engine::workers);
+    FragmentOfA held_a(a_, 0, seated.seat(), 0);
+    FragmentOfB held_b(b_, 0, seated.seat(), 0);
+    u32 members = position_.count<GROUP>(arguments_);
+    u32 tasks = (plan::members_interleave ? group : least(members, group)) * Engine::workers;
+#pragma unroll 1
+    for (u32 task = thread_index(); task < tasks; task += plan::threads) {
+      u32 member = plan::members_interleave ? task % group : task / Engine::workers;
+      if (plan::members_interleave && member >= members) continue;
+      u32 worker = plan::members_interleave ? task / group : task % Engine::workers;
+      Engine engine = keeps_seat ? seated : Engine(worker);
+#pragma unroll plan::unroll
+      for (int step = 0; step < steps; ++step) {
+        engine.multiply(holds_a ? held_a : FragmentOfA(a_, member, engine.seat(), step),
+                        holds_b ? held_b : FragmentOfB(b_, member, engine.seat(), step));
+      }
+      epilogue_.write(engine.finish(), member);
+      if (skips_loop) break;
+    }
+  }
+
+  INLINE void store() const { epilogue_.store(); }
+
+  INLINE void* lend() const { return plan::lends_a ? a_.start() : b_.start(); }
+
+ private:
+  static INLINE Position locate(const Arguments& arguments, u32 tile) {
+    Position position;
+    position.move(arguments, tile, plan::GridAxes{});
+    return position;
+  }
+
+  const Arguments& arguments_;
+  Position position_;
+  Tile<plan::A> a_;
+  Tile<plan::B> b_;
+  Epilogue epilogue_;
+};
+
+template <class... Follower>
+INLINE void run(const Arguments& arguments) {
+  auto take = [](const auto&... turns) {
+    (turns.fetch(), ...);
+    commit_copies();
+    await_copies<0>();
+    synchronize_block();
+    (turns.multiply(), ...);
+    synchronize_block();
+    (turns.store(), ...);
+  };
+  Turn own(arguments, block_index());
+  take(own, Follower(arguments, block_index(), own.lend())...);
 }

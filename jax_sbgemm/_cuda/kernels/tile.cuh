@@ -9,8 +9,11 @@ class Tile {
   static constexpr Layout layout = Operand::layout;
   static constexpr bool present = layout.buffer >= 0;
 
-  INLINE Tile(const Arguments& arguments, const Position& position, char* memory) {
-    if constexpr (present) {
+  INLINE Tile(const Arguments& arguments, const Position& position, char* memory,
+              void* lent = nullptr) {
+    if constexpr (layout.borrowed) {
+      shared_ = static_cast<T*>(lent);
+    } else if constexpr (present) {
       const auto& buffer = arguments.buffer[layout.buffer];
       global_ = static_cast<T*>(buffer.data) + origin<0>(arguments, position);
       measure<0, layout.outer>(arguments, position);
@@ -39,6 +42,8 @@ class Tile {
       if (aligned_) store_edges();
     }
   }
+
+  INLINE void* start() const { return shared_; }
 
   INLINE T* of_member(int member) const { return along<GROUP>(shared_, member, 0); }
 
