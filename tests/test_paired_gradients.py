@@ -85,11 +85,9 @@ def test_a_large_batch_takes_one_pass(shared, size, native, monkeypatch):
     assert "custom_call" not in jax.export.export(jax.jit(auto))(*types).mlir_module()
 
 
-@pytest.mark.parametrize("size", [2, 16, 32, 64])
-@pytest.mark.parametrize("cotangent_bytes", [20 << 20, 300 << 20, 20 << 30])
-def test_the_parts_of_a_shared_gradient_take_little_room(size, cotangent_bytes):
-    batch = cotangent_bytes // (4 * size**2)
-    formulas = Gradients("float32", "mk,xkn->xmn", f"x2 m{size} n{size} k{size}").formulas()
+def leader_with_a_shared(dtype, size, cotangent_bytes):
+    batch = cotangent_bytes // (jnp.dtype(dtype).itemsize * size**2)
+    formulas = Gradients(dtype, "mk,xkn->xmn", f"x2 m{size} n{size} k{size}").formulas()
     grown = [
         formula.with_values(
             ArrayType((batch, size, size)[-len(each.labels) :], formula.dtype)
@@ -97,9 +95,20 @@ def test_the_parts_of_a_shared_gradient_take_little_room(size, cotangent_bytes):
         )
         for formula in formulas
     ]
-    parts = pairing.best_pair(*grown, KNOWN_GPUS["sm_90"]).leader.parts
+    return pairing.best_pair(*grown, KNOWN_GPUS["sm_90"]).leader
+
+
+@pytest.mark.parametrize("size", [2, 16, 32, 64])
+@pytest.mark.parametrize("cotangent_bytes", [20 << 20, 300 << 20, 20 << 30])
+def test_the_parts_of_a_shared_gradient_take_little_room(size, cotangent_bytes):
+    parts = leader_with_a_shared("float32", size, cotangent_bytes).parts
     assert parts > 1
     assert parts * 4 * size**2 <= min(32 << 20, cotangent_bytes // 2)
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_padding_leaves_room_for_blocks_to_hide_one_anothers_barriers(size):
+    assert leader_with_a_shared("float32", size, 384 << 20).resident >= 3
 
 
 def loss(product):

@@ -23,6 +23,7 @@ _PARTNERS, _FINALISTS = 6, 6
 # Each part of a sum is written and read again: together, at most this share of the leader's bytes.
 _SHARE_OF_PARTS = 1 / 20
 _MOST_WAVES, _FEWEST_TURNS = 8, 6
+_ENOUGH_BLOCKS, _COST_OF_LACKING_BLOCK = 3, 0.02
 
 
 def may_pair_gradients(formula: Formula) -> bool:
@@ -49,9 +50,10 @@ def best_pair(first: Formula, second: Formula, gpu: Gpu) -> Launch | None:
 
     @cache
     def search() -> Sequence[Tiling | None]:
-        rough = sorted(_candidates(first, second, gpu), key=lambda each: seconds(each, gpu, False))
-        finalists = (lending.padded(launch, gpu) for launch in rough[:_FINALISTS])
-        best = min(finalists, key=lambda each: seconds(each, gpu), default=None)
+        rough = sorted(_candidates(first, second, gpu), key=lambda each: _rank(each, gpu, False))
+        # Padding may cost more in room than it saves in bank conflicts.
+        finalists = [lending.padded(each, gpu) for each in rough[:_FINALISTS]] + rough[:_FINALISTS]
+        best = min(finalists, key=lambda each: _rank(each, gpu), default=None)
         return _in_waves(best, gpu).tilings if best else (None, None)
 
     leader = tile_store.recall(first, gpu, ("leading", astuple(second)), lambda: search()[0])
@@ -61,6 +63,12 @@ def best_pair(first: Formula, second: Formula, gpu: Gpu) -> Launch | None:
 
 def seconds(launch: Launch, gpu: Gpu, count_conflicts: bool = True) -> float:
     return estimate_seconds(launch.leader, gpu, count_conflicts, follower=launch.tilings[1])
+
+
+def _rank(launch: Launch, gpu: Gpu, count_conflicts: bool = True) -> float:
+    """Estimates tie where memory is the limit, but only other blocks can hide one's barriers."""
+    lacking = max(0, _ENOUGH_BLOCKS - launch.leader.resident)
+    return seconds(launch, gpu, count_conflicts) * (1 + _COST_OF_LACKING_BLOCK * lacking)
 
 
 def _candidates(first: Formula, second: Formula, gpu: Gpu) -> Iterator[Launch]:
