@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import cache, lru_cache
@@ -14,7 +15,7 @@ from jax_sbgemm._plan.launch import Launch
 from jax_sbgemm._plan.splitting import is_worth_splitting, partial_sums
 from jax_sbgemm._plan.tile_cost import estimate_seconds, unique_bytes
 from jax_sbgemm._plan.tile_search import count_parts, tilings_of
-from jax_sbgemm._plan.tiling import GROUP, NONE, PART, Block, Tiling
+from jax_sbgemm._plan.tiling import GROUP, NONE, PART, WARP, Block, Tiling, round_up
 
 # A smaller operand stays in the L2 cache from one launch to the next.
 FEWEST_STREAMED_BYTES = 16 << 20
@@ -23,7 +24,7 @@ _PARTNERS, _FINALISTS = 6, 6
 # Each part of a sum is written and read again: together, at most this share of the leader's bytes.
 _SHARE_OF_PARTS = 1 / 20
 _MOST_WAVES, _FEWEST_TURNS = 8, 6
-_ENOUGH_BLOCKS, _COST_OF_LACKING_BLOCK = 3, 0.02
+_ENOUGH_BLOCKS, _COST_OF_LACKING_BLOCK, _EXPONENT_OF_IDLENESS = 3, 0.02, 0.15
 
 
 def may_pair_gradients(formula: Formula) -> bool:
@@ -66,9 +67,15 @@ def seconds(launch: Launch, gpu: Gpu, count_conflicts: bool = True) -> float:
 
 
 def _rank(launch: Launch, gpu: Gpu, count_conflicts: bool = True) -> float:
-    """Estimates tie where memory is the limit, but only other blocks can hide one's barriers."""
+    """Adds the waits at a deep leader's barriers: for its busiest warp, with few blocks at hand."""
+    estimate = seconds(launch, gpu, count_conflicts)
+    if not launch.leader.call.split:
+        return estimate
     lacking = max(0, _ENOUGH_BLOCKS - launch.leader.resident)
-    return seconds(launch, gpu, count_conflicts) * (1 + _COST_OF_LACKING_BLOCK * lacking)
+    idleness = math.prod(
+        round_up(each.tasks, each.threads) / round_up(each.tasks, WARP) for each in launch.tilings
+    )
+    return estimate * (1 + _COST_OF_LACKING_BLOCK * lacking) * idleness**_EXPONENT_OF_IDLENESS
 
 
 def _candidates(first: Formula, second: Formula, gpu: Gpu) -> Iterator[Launch]:
