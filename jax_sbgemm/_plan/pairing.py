@@ -12,9 +12,8 @@ from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.formula import Formula, without
 from jax_sbgemm._plan.geometry import find_geometry
 from jax_sbgemm._plan.launch import Launch
-from jax_sbgemm._plan.splitting import is_worth_splitting, partial_sums
 from jax_sbgemm._plan.tile_cost import estimate_seconds, unique_bytes
-from jax_sbgemm._plan.tile_search import count_parts, tilings_of
+from jax_sbgemm._plan.tile_search import calls_of, count_parts, tilings_of
 from jax_sbgemm._plan.tiling import GROUP, NONE, PART, WARP, Block, Tiling, round_up
 
 # A smaller operand stays in the L2 cache from one launch to the next.
@@ -94,10 +93,7 @@ def _best_alone(tilings: Iterable[Tiling], gpu: Gpu) -> list[Tiling]:
 
 def _leaders(formula: Formula, gpu: Gpu) -> Iterator[Tiling]:
     """Each turn must come up in one block alone. The follower takes room, so some are halved."""
-    split = is_worth_splitting(formula)
-    calls = [*blocks.calls(find_geometry(formula), split=False)]
-    calls += blocks.calls(find_geometry(partial_sums(formula)), split=True) if split else ()
-    for call in calls:
+    for call in calls_of(formula):
         streaming = [
             _resized(block, axis, max(1, block.sizes[axis] // shrink))
             for block in blocks.blocks(call)

@@ -42,9 +42,12 @@ def best_tiling(formula: Formula, gpu: Gpu, may_split: bool = True) -> tuple[Til
     if (large := _with_large_batch(call)) != formula:
         reused = replace(best_tiling(large, gpu)[0], call=call)
         return reused, estimate_seconds(reused, gpu)
-    tiling = tile_store.recall(
-        formula, gpu, may_split, lambda: best_of(candidates(formula, gpu, may_split), gpu)
-    )
+
+    def search() -> Tiling:
+        best_few = finalists(candidates(formula, gpu, may_split), gpu)
+        return min(best_few, key=lambda each: estimate_seconds(each, gpu))
+
+    tiling = tile_store.recall(formula, gpu, may_split, search)
     assert tiling
     return tiling, estimate_seconds(tiling, gpu)
 
@@ -68,10 +71,6 @@ def _with_large_batch(call: Call) -> Formula:
     )
 
 
-def best_of(tilings: Iterable[Tiling], gpu: Gpu) -> Tiling | None:
-    return min(finalists(tilings, gpu), key=lambda each: estimate_seconds(each, gpu), default=None)
-
-
 def finalists(tilings: Iterable[Tiling], gpu: Gpu, count: int = _FINALISTS) -> list[Tiling]:
     rough = sorted(tilings, key=lambda each: estimate_seconds(each, gpu, count_conflicts=False))
     taken: Counter[Block] = Counter()
@@ -85,17 +84,19 @@ def finalists(tilings: Iterable[Tiling], gpu: Gpu, count: int = _FINALISTS) -> l
 
 
 def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[Tiling]:
-    yield from _tilings(formula, gpu, split=False)
-    if may_split and is_worth_splitting(formula):
-        for tiling in _tilings(partial_sums(formula), gpu, split=True):
-            if (parts := count_parts(tiling, gpu)) > 1:
-                yield replace(tiling, parts=parts)
-
-
-def _tilings(formula: Formula, gpu: Gpu, split: bool) -> Iterator[Tiling]:
-    for call in blocks.calls(find_geometry(formula), split):
+    for call in calls_of(formula, may_split):
         for block in blocks.blocks(call):
-            yield from tilings_of(call, block, gpu)
+            for tiling in tilings_of(call, block, gpu):
+                if not call.split:
+                    yield tiling
+                elif (parts := count_parts(tiling, gpu)) > 1:
+                    yield replace(tiling, parts=parts)
+
+
+def calls_of(formula: Formula, may_split: bool = True) -> Iterator[Call]:
+    yield from blocks.calls(find_geometry(formula), split=False)
+    if may_split and is_worth_splitting(formula):
+        yield from blocks.calls(find_geometry(partial_sums(formula)), split=True)
 
 
 def tilings_of(call: Call, block: Block, gpu: Gpu) -> Iterator[Tiling]:
