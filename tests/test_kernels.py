@@ -8,13 +8,14 @@ import emulation
 import jax
 import numpy as np
 import pytest
-from variants import PAIRS, VARIANTS, Variant
+from variants import PAIRS, VARIANTS, Variant, assert_formula
 
 from jax_sbgemm._cuda import compiler, source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._plan.device import KNOWN_GPUS
-from jax_sbgemm._plan.tile_search import candidates
-from jax_sbgemm._plan.tiling import NONE
+from jax_sbgemm._plan.occupancy import blocks_that_fit
+from jax_sbgemm._plan.tile_search import calls_of, candidates, tilings_of
+from jax_sbgemm._plan.tiling import NONE, Block
 from jax_sbgemm._routes import kernel, machine
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS, ids=str)
@@ -61,6 +62,34 @@ def test_compiles_without_spills(variant, cuda, capability):
 )
 def test_a_shared_factor_does_not_spill_with_one_task_a_thread(variant):
     test_compiles_without_spills(variant, cuda=13, capability=90)
+
+
+def test_a_deep_block_that_widens_fits_as_often_as_planned():
+    gpu, variant = KNOWN_GPUS["sm_90"], Variant("float32", "xmk,xkn->xmn", "x2 m73 n133 k242")
+    call = next(calls_of(variant.formula().with_types(), may_split=False))
+    block = Block("deep", (64, 112, 32, 1), whole=(False,) * 4)
+    tiling = next(
+        each
+        for each in tilings_of(call, block, gpu)
+        if each.engine.name == "double" and (each.threads, each.engine.sums) == (128, 56)
+    )
+    _, log = compiler.compile_stub(Nvrtc([13]), source.stub(tiling), 90)
+    used = int(re.search(r"Used (\d+) registers", log)[1])
+    assert blocks_that_fit(tiling.threads, used, tiling.shared_bytes, gpu) == tiling.resident == 3
+
+
+@pytest.mark.parametrize("slices", [1, 2])
+@pytest.mark.parametrize("tail", [1, 16, 17, 41])
+def test_the_last_stage_ends_with_its_depth(slices, tail, native):
+    """Each tail ends within the unrolled loop, which a whole stage must run through."""
+    gpu = machine.describe("cuda").gpu
+    formula = Variant("float32", "xmk,xkn->xmn", f"x2 m32 n32 k{128 + tail}").formula()
+    call = next(calls_of(formula.with_types(), may_split=False))
+    block = Block("deep", (32, 32, 64, 1), whole=(True, True, False, False))
+    tiling = next(each for each in tilings_of(call, block, gpu) if each.slices == slices)
+    values = [each.value for each in formula.operands]
+    result = jax.jit(lambda values: kernel.run(formula.with_values(values), tiling, gpu))(values)
+    assert_formula(result, formula)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint64"])

@@ -51,8 +51,8 @@ def registers(tiling: Tiling) -> int:
         loaded += hoisted if hoisted > _MOST_HOISTED else step
     if name in ("fma", "double"):
         loaded = max(loaded, (rows.held + columns.held) * min(depths.held, 2) * words)
-    if name == "float" and tiling.block.kernel == "deep":
-        # Its short loop packs fragments as they arrive, and uses them up as it goes.
+    if name != "fma" and formula.accumulator.name == "float32" and tiling.block.kernel == "deep":
+        # Its short loop packs or widens fragments as they arrive, and uses them up as it goes.
         loaded = rows.held + columns.held
     # The parts of a c128 take more registers to pair up.
     addresses = 60 if formula.accumulator.itemsize == 16 else 40

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.banks import accesses, share_of_accesses, share_of_tasks, wavefronts
 from jax_sbgemm._plan.device import Gpu
-from jax_sbgemm._plan.occupancy import SCHEDULERS
+from jax_sbgemm._plan.occupancy import RESERVED_SHARED_BYTES, SCHEDULERS
 from jax_sbgemm._plan.staging import pieces, split_sectors
 from jax_sbgemm._plan.tiling import (
     DEPTH,
@@ -22,6 +22,8 @@ from jax_sbgemm._plan.tiling import (
     ceil_divide,
     round_up,
 )
+
+_L1_STEP_BYTES = 32 << 10  # Shared memory gives way to the L1 cache in steps of about this much.
 
 
 class Costs(NamedTuple):
@@ -50,6 +52,8 @@ class Costs(NamedTuple):
     split_sector: float = 0.279
     partial_write: float = 4.42
     narrow_copy: float = 3.9
+    # How many times longer a stream of narrow copies takes where it finds no room in the L1 cache.
+    cramped: float = 1.27
     first_wait: float = 1550
     later_wait: float = 2020
     limb_wait: float = 25
@@ -76,6 +80,8 @@ class Costs(NamedTuple):
     latency_overlap: float = 3.68
     # The exponent with which it hurts that a block's warps do not fill the schedulers evenly.
     unevenness: float = 0.452
+    # The exponent with which it hurts that they share schedulers, in a deep block that widens f32.
+    crowding: float = 0.25
     # The exponent with which a limb product of half the depth is quicker.
     half_step: float = 0.497
 
@@ -124,6 +130,8 @@ def estimate_seconds(
     waves = max(1, blocks / tiling.resident)
     rates = _overlap((memory, blocks * work.traffic, blocks * busy), costs.overlap)
     cycles = _overlap((rates, waves * lifetime), costs.latency_overlap)
+    if _is_cramped(tiling, gpu):
+        cycles *= costs.cramped
     return (cycles + costs.launch + costs.second_launch * tiling.call.split) / gpu.clock
 
 
@@ -139,7 +147,17 @@ def _timed_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -
     work.lone *= ceil_divide(tiling.tasks, tiling.threads)
     warps = ceil_divide(min(tiling.tasks, tiling.threads), WARP)
     work.arithmetic *= (round_up(warps, SCHEDULERS) / warps) ** costs.unevenness
+    widens = tiling.engine.name == "double" and tiling.layouts["A"].item_bytes == 4
+    if widens and tiling.block.kernel == "deep":
+        work.arithmetic *= ceil_divide(warps, SCHEDULERS) ** costs.crowding
     return work
+
+
+def _is_cramped(tiling: Tiling, gpu: Gpu) -> bool:
+    """Copies of under 16 bytes pass through the L1 cache, which has what shared memory leaves."""
+    narrow = all(tiling.layouts[role].copy_bytes < 16 for role in "AB")
+    taken = tiling.resident * (tiling.shared_bytes + RESERVED_SHARED_BYTES)
+    return narrow and tiling.turns > 1 and taken > gpu.shared_bytes - _L1_STEP_BYTES
 
 
 def _overlap(limits: tuple[float, ...], exponent: float) -> float:
@@ -188,7 +206,7 @@ def _block_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -
     warps = ceil_divide(tiling.tasks, WARP)
     turns = tiling.turns if tiling.block.kernel == "deep" else 0
     work = _Work(tiling.threads // WARP * (costs.start + costs.turn * turns))
-    # The last stage may stop short of its depth.
+    # The last stage stops short of its depth, but still copies and waits as a whole one.
     filled = tiling.call.extents[DEPTH] / tiling.block.sizes[DEPTH] / tiling.tiles_along(DEPTH)
     steps = tiling.turns * ceil_divide(tiling.pieces, tiling.slices) * (1 + filled) / 2
     work.add(warps * steps, step)

@@ -38,13 +38,18 @@ struct Stage {
     auto tile_of_a = tile<plan::A>(arguments);
     auto tile_of_b = tile<plan::B>(arguments);
     int members = position.count<GROUP>(arguments);
-    // The last stage may hold less of the depth.
+    // The last stage may hold less of the depth. Where that is known when compiling, one test in
+    // the unrolled loop is enough to stop there.
     u32 needed =
         plan::group_is_summed ? pieces : ceil_divide(position.count<DEPTH>(arguments), depth_span);
+    constexpr bool knows_tail = !plan::group_is_summed && known_extent<DEPTH> != unknown;
+    constexpr int tail = knows_tail ? known_extent<DEPTH> % tile_size<DEPTH> : 0;
+    constexpr u32 early_end = ceil_divide(tail, depth_span * plan::slices) % plan::unroll;
 #pragma unroll 1
     for (u32 first = 0; first < needed; first += plan::unroll * plan::slices) {
 #pragma unroll
       for (u32 nth = 0; nth < plan::unroll; ++nth) {
+        if (nth > 0 && nth == early_end && first + nth * plan::slices >= needed) break;
         u32 piece = first + nth * plan::slices + (plan::slices > 1 ? slice : 0);
         int member = plan::group_is_summed ? piece / steps : kept;
         if (pieces % (plan::unroll * plan::slices) != 0 && piece >= pieces) break;
