@@ -60,6 +60,21 @@ def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
     assert routes(sb.gemm, *operands, transpose=case.ops, **case.scalars) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("case", "transposes"),
+    [
+        ("c128:280x232x214:TT:sharedB:batch=69", True),
+        ("f64:232x264x152:sharedA:batch=96", True),
+        ("f64:448x496x288:NT:sharedA:batch=28", True),
+        ("c128:248x216x216:sharedB:batch=227", False),
+    ],
+)
+def test_xla_is_passed_over_where_it_would_transpose_around_a_shared_factor(case, transposes):
+    case = cases.parse(case)
+    (route,) = routes(sb.gemm, *types(case.dtype, *case.shapes), transpose=case.ops)
+    assert (route != "xla") == transposes
+
+
 def test_a_long_integer_sum_is_not_left_to_one_thread_of_xla():
     operands = types("uint64", (3, 152, 56), (3, 18, 152))
     assert routes(sb.gemm, *operands, transpose="TT") != ["xla"]

@@ -179,18 +179,44 @@ def _library_rate(formula: Formula) -> float:
 def _extra_work(route: str, formula: Formula) -> tuple[int, float]:
     """The further launches, and the bytes moved around the product itself.
 
-    XLA calls cuBLAS too, and needs much the same copies.
+    XLA calls cuBLAS too, and needs the same copies and its own transposes.
     """
     call = blas.fit(formula)
-    factors = zip(formula.terms[0].factors, (call.a, call.b), strict=True)
+    transposed = _transposed_by_xla(formula) if route == "xla" else ""
+    factors = zip("AB", formula.terms[0].factors, (call.a, call.b), strict=True)
     copies: list[float] = [
-        2 * _bytes(factor) for factor, fit in factors if fit.copied or formula.is_weighted
+        2 * _bytes(factor)
+        for role, factor, fit in factors
+        if fit.copied or formula.is_weighted or role in transposed
     ]
     result = _bytes(formula.result)
     widened = formula.accumulator.itemsize / formula.dtype.itemsize
     if not call.complete or (route == "xla" and widened > 1):
         copies.append(2 * widened * result)
-    elif formula.addend or call.labels != long_labels(formula, formula.labels):
+    elif formula.addend or "D" in transposed or call.labels != long_labels(formula, formula.labels):
         copies.append(2 * result)
     calls = formula.extent("".join(call.axes[4:])) if route == "cublas" else 1
     return calls - 1 + len(copies), sum(copies)
+
+
+def _transposed_by_xla(formula: Formula) -> str:
+    """XLA joins a batch axis that one factor lacks to the other's rows or columns.
+
+    These are the roles of the arrays in which a third axis lies between the two.
+    """
+    geometry, (a, b) = find_geometry(formula), formula.terms[0].factors
+    row, column, depth, stride = geometry.row, geometry.column, geometry.depth, geometry.stride
+
+    def is_parted(array: Operand, shared: Operand, line: str, third: str) -> bool:
+        return any(
+            0 < stride(array, line) < stride(array, third) < stride(array, axis)
+            for axis in geometry.batch
+            if not stride(shared, axis)
+        )
+
+    parted = {
+        "A": is_parted(a, b, row, depth),
+        "B": is_parted(b, a, column, depth),
+        "D": is_parted(formula.result, a, column, row),
+    }
+    return "".join(role for role in parted if parted[role])
