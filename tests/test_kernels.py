@@ -21,6 +21,11 @@ from jax_sbgemm._routes import kernel, machine
 each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS, ids=str)
 
 
+def run_tiled(formula, tiling, gpu):
+    values = [each.value for each in formula.operands]
+    return jax.jit(lambda values: kernel.run(formula.with_values(values), tiling, gpu))(values)
+
+
 @each_variant
 def test_values(variant, native):
     variant.check()
@@ -87,9 +92,7 @@ def test_the_last_stage_ends_with_its_depth(slices, tail, native):
     call = next(calls_of(formula.with_types(), may_split=False))
     block = Block("deep", (32, 32, 64, 1), whole=(True, True, False, False))
     tiling = next(each for each in tilings_of(call, block, gpu) if each.slices == slices)
-    values = [each.value for each in formula.operands]
-    result = jax.jit(lambda values: kernel.run(formula.with_values(values), tiling, gpu))(values)
-    assert_formula(result, formula)
+    assert_formula(run_tiled(formula, tiling, gpu), formula)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint64"])
@@ -102,8 +105,7 @@ def test_one_warp_sums_limbs_past_32_bits(dtype, native):
         for each in candidates(formula.with_types(), gpu, may_split=False)
         if (each.block.kernel, each.engine.name) == ("deep", "limb")
     )
-    result = jax.jit(lambda a: kernel.run(formula.with_values([a, a]), tiling, gpu))(a)
-    np.testing.assert_array_equal(result, np.full((16, 16), 9000))
+    np.testing.assert_array_equal(run_tiled(formula, tiling, gpu), np.full((16, 16), 9000))
 
 
 def test_the_variants_reach_every_path():
