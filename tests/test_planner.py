@@ -24,6 +24,13 @@ def routes(f, *arguments, target="sm_90", **options):
     return [plan.route for plan in sb.explain(f, target)(*arguments, **options)]
 
 
+def route_of_case(text, target="sm_90"):
+    case = cases.parse(text)
+    operands = types(case.dtype, *case.shapes)
+    (route,) = routes(sb.gemm, *operands, target=target, transpose=case.ops, **case.scalars)
+    return route
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "target", "expected"),
     [
@@ -55,9 +62,7 @@ def test_each_route_has_its_class(dtype, shape, target, expected):
     ],
 )
 def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
-    case = cases.parse(case)
-    operands = types(case.dtype, *case.shapes)
-    assert routes(sb.gemm, *operands, transpose=case.ops, **case.scalars) == [expected]
+    assert route_of_case(case) == expected
 
 
 @pytest.mark.parametrize(
@@ -70,9 +75,7 @@ def test_a_small_problem_goes_to_xla_only_as_one_short_kernel(case, expected):
     ],
 )
 def test_xla_is_passed_over_where_it_would_transpose_around_a_shared_factor(case, transposes):
-    case = cases.parse(case)
-    (route,) = routes(sb.gemm, *types(case.dtype, *case.shapes), transpose=case.ops)
-    assert (route != "xla") == transposes
+    assert (route_of_case(case) != "xla") == transposes
 
 
 def test_a_long_integer_sum_is_not_left_to_one_thread_of_xla():
@@ -117,11 +120,9 @@ def test_a_large_problem_never_has_its_long_sums_fused():
     ],
 )
 def test_a_cpu_fuses_what_its_xla_is_slow_at(case, with_loops, without_loops, monkeypatch):
-    case = cases.parse(f"{case}:batch=10000")
     for loops, expected in (True, with_loops), (False, without_loops):
         monkeypatch.setattr(_compat, "CPU_LOOPS_OVER_DOTS", loops)
-        operands = types(case.dtype, *case.shapes)
-        assert routes(sb.gemm, *operands, target="cpu", transpose=case.ops) == [expected]
+        assert route_of_case(f"{case}:batch=10000", "cpu") == expected
 
 
 def test_every_live_product_is_listed_after_vmap_and_grad():
