@@ -21,6 +21,8 @@ from jax_sbgemm import _compat
 from jax_sbgemm._cli import cases, contenders, suites
 from jax_sbgemm._cuda import compiler, driver, libraries, runtime, source
 from jax_sbgemm._plan.geometry import orient
+from jax_sbgemm._plan.launch import Launch
+from jax_sbgemm._plan.occupancy import with_parts_that_fit
 from jax_sbgemm._plan.tile_search import candidates, finalists
 from jax_sbgemm._plan.tiling import PART
 from jax_sbgemm._primitive import gemm_p
@@ -91,11 +93,13 @@ def main():
         for case in [*options.cases, *suites.sweep(options.sweep, options.seed, MOVED_BYTES)]:
             formula = formula_of(case.sized(MOVED_BYTES))
             for tiling in finalists(candidates(formula, gpu), gpu, count=options.tilings):
-                cubin = pool.submit(compiler.cubin, nvrtc, source.stub(tiling), gpu.capability)
-                jobs.append((case.sized(MOVED_BYTES), tiling, cubin))
+                job = pool.submit(compiler.compiled, nvrtc, source.stub(tiling), gpu.capability)
+                jobs.append((case.sized(MOVED_BYTES), tiling, job))
     timings = {}
-    for case, tiling, cubin in jobs:
-        timings.setdefault(case, []).append((tiling, seconds_of(tiling, cubin.result())))
+    for case, planned, job in jobs:
+        cubin, registers = job.result()
+        tiling = with_parts_that_fit(Launch((planned,)), registers, gpu).leader
+        timings.setdefault(case, []).append((tiling, seconds_of(tiling, cubin)))
     options.output.write_bytes(pickle.dumps((gpu, timings)))
 
 

@@ -15,4 +15,4 @@ def force_route(monkeypatch, route):
 
 def skip_compilation(monkeypatch):
     """For a program that is lowered and never run."""
-    monkeypatch.setattr(compiler, "cubin", lambda *_: b"never run")
+    monkeypatch.setattr(compiler, "compiled", lambda *_: (b"never run", 0))

@@ -33,7 +33,7 @@ def make(name, *arguments):
 
 
 def cubin(launch, gpu):
-    return compiler.cubin(runtime.nvrtc(), source.stub(*launch.tilings), gpu.capability)
+    return compiler.compiled(runtime.nvrtc(), source.stub(*launch.tilings), gpu.capability).cubin
 
 
 def launch_by_driver(formulas, launch, gpu):

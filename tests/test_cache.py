@@ -27,7 +27,7 @@ class CountingCompiler:
 
     def compile(self, stub, headers, options):
         self.compiled += 1
-        return stub.encode() * 1000, ""
+        return stub.encode() * 1000, "Used 148 registers"
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def compilations(stub="x", capability=90, identity="counting"):
     """As a new process would see it."""
     nvrtc = CountingCompiler()
     nvrtc.identity = identity
-    assert compiler.cubin(nvrtc, stub, capability) == stub.encode() * 1000
+    assert compiler.compiled(nvrtc, stub, capability) == (stub.encode() * 1000, 148)
     return nvrtc.compiled
 
 
@@ -154,7 +154,7 @@ from jax_sbgemm._cuda import compiler, nvrtc
 
 def digest(_):
     barrier.wait()
-    return hashlib.sha256(compiler.cubin(nvrtc.Nvrtc([13, 12]), sys.argv[1], 90)).hexdigest()
+    return hashlib.sha256(compiler.compiled(nvrtc.Nvrtc([13, 12]), sys.argv[1], 90)[0]).hexdigest()
 
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(8)
@@ -168,7 +168,7 @@ def test_eight_processes_cold_at_once_get_the_same_cubin(folder):
     stub = source.stub(VARIANTS[0].tiling(KNOWN_GPUS["sm_90"]))
     digests = subprocess.check_output([sys.executable, "-P", "-c", EIGHT_PROCESSES, stub]).split()
     assert digests == digests[:1] * 8
-    (entry,) = (each for each in folder.iterdir() if cache.read(each.stem).startswith(b"\x7fELF"))
+    (entry,) = (each for each in folder.iterdir() if b"\x7fELF" in cache.read(each.stem))
     assert entry.stat().st_mode & 0o777 == 0o600
 
 

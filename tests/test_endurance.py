@@ -28,15 +28,15 @@ def test_eight_threads_get_the_single_threaded_bits(native, fresh_caches, monkey
     monkeypatch.setenv("SBGEMM_CACHE_DIR", str(tmp_path))
     if HAS_GPU:
         monkeypatch.setattr(machine, "_lost", {})
-        runtime.prepare.cache_clear(), compiler.cubin.cache_clear()
+        runtime.prepare.cache_clear(), compiler.compiled.cache_clear()
     else:
-        emulate, one_at_a_time = compiler.cubin, threading.Lock()
+        emulate, one_at_a_time = compiler.compiled, threading.Lock()
 
-        def cubin(*arguments):
+        def compiled(*arguments):
             with one_at_a_time:
                 return emulate(*arguments)
 
-        monkeypatch.setattr(compiler, "cubin", cubin)
+        monkeypatch.setattr(compiler, "compiled", compiled)
 
     sizes = [("float32", 5, 6, 7), ("complex64", 3, 4, 5)]
     sizes += [("bfloat16", 128, 96, 256), ("float64", 4, 4, 6000)] * HAS_GPU

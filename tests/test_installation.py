@@ -78,7 +78,7 @@ def test_the_native_module_links_no_cuda_library():
 @pytest.fixture
 def gpu_machine(emulator, monkeypatch, fresh_caches):
     """The real `runtime` and `machine`, on a machine whose driver and cuBLAS are stand-ins."""
-    cached = (runtime.prepare, runtime.native_module, runtime.nvrtc, compiler.cubin)
+    cached = (runtime.prepare, runtime.native_module, runtime.nvrtc, compiler.compiled)
     monkeypatch.setattr(libraries, "DRIVER", str(emulator.stand_ins))
     monkeypatch.setattr(runtime, "cublas", lambda: (emulator.stand_ins, "0"))
     monkeypatch.setattr(runtime, "gpu", lambda: KNOWN_GPUS["sm_90"])
@@ -172,7 +172,7 @@ def test_doctor_fails_on_what_is_broken(gpu_machine, monkeypatch, capsys, fault)
 
 @pytest.mark.no_gpu
 def test_a_failed_launch_is_an_exception(native, monkeypatch):
-    monkeypatch.setattr(compiler, "cubin", lambda *_: b"5 3 1 4 4 4 false")
+    monkeypatch.setattr(compiler, "compiled", lambda *_: (b"5 3 1 4 4 4 false", 0))
     a = np.ones((2, 7, 1), np.float32)
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_sbgemm: could not launch a kernel"):
         sb.gemm(a, a, transpose="NT", route="kernel").block_until_ready()

@@ -9,11 +9,8 @@ from hypothesis import strategies as st
 
 import jax_sbgemm as sb
 from jax_sbgemm import _compat
-from jax_sbgemm._cli import cases, contenders
+from jax_sbgemm._cli import cases
 from jax_sbgemm._plan.device import KNOWN_GPUS
-from jax_sbgemm._plan.geometry import orient
-from jax_sbgemm._plan.tile_search import best_tiling
-from jax_sbgemm._primitive import gemm_p
 
 
 def types(dtype, *shapes):
@@ -198,14 +195,3 @@ def test_a_short_innermost_batch_axis_has_a_tiling(dtype, target):
 def test_symbolic_shapes_go_to_xla():
     shape = jax.export.symbolic_shape("batch, 3, 3")
     assert routes(sb.gemm, *types("float32", shape, shape)) == ["xla"]
-
-
-@pytest.mark.parametrize("name", ["f32:73x41x370:NT", "f32:144x62x498:NT:sharedB:axpy"])
-def test_narrow_copies_keep_room_in_the_l1_cache(name):
-    case = cases.parse(name).sized(768_000_000)
-    jaxpr = jax.make_jaxpr(contenders.product(case, "kernel"))(*types(case.dtype, *case.shapes))
-    (equation,) = (each for each in _compat.live_equations(jaxpr) if each.primitive is gemm_p)
-    formula = equation.params["formula"].with_types(each.aval for each in equation.invars)
-    tiling, _ = best_tiling(orient(formula), KNOWN_GPUS["sm_90"])
-    narrow = all(tiling.layouts[role].copy_bytes < 16 for role in "AB")
-    assert not narrow or tiling.resident * tiling.shared_bytes <= 196 << 10

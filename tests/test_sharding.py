@@ -380,7 +380,7 @@ def test_auto_goes_on_if_a_shard_does_not_compile(posing_as_gpu, monkeypatch):
     def fail(*_):
         raise CudaError("NVRTC broke")
 
-    monkeypatch.setattr(compiler, "cubin", fail)
+    monkeypatch.setattr(compiler, "compiled", fail)
     a, b = operands("int32", 16, 16, 16, a_batch=(2000,), b_batch=(2000,))
     with pytest.warns(RuntimeWarning, match="NVRTC broke"):
         d, shapes, sent = run(sb.gemm, mesh_of(AUTO), (a, b), (XY, XY))

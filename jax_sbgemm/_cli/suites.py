@@ -44,11 +44,12 @@ SUITES = {
     "large": _cases(bf16="128 512", f32="128 512", f64="128 512", c64="128 512"),
     "broad": _cases(
         f32="2 6 12 24 48 64 32x32x30 120x140x35 373x533x242 373x533x242:tf32 4x4x3 3x1x3 16x1x16 "
-        "64x1x64 4x4x4096 8:sharedA 8:sharedB 1024x3x3 1x3x3:sharedB",
-        f64="6 12 24 32 64 8x8x65536:TN 8x64x8:sharedA",
+        "64x1x64 4x4x4096 8:sharedA 8:sharedB 1024x3x3 1x3x3:sharedB 64:sharedB "
+        "16x16x264:sharedB 64x64x1500000:TN",
+        f64="6 12 24 32 64 8x8x65536:TN 8x64x8:sharedA 64:sharedA",
         c64="32 2x512x2:sharedA 8:CN",
         c128="16 32",
-        bf16="4 8 16 32 33 64 373x533x242",
+        bf16="4 8 16 32 33 64 373x533x242 64x64x128:sharedB 128:sharedA 128:sharedB",
         i8="16 64 512",
         i16="64",
         i32="4 64 512",

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import functools
 import re
+from typing import NamedTuple
 
 from jax_sbgemm import _cache
 from jax_sbgemm._cuda import source
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 
 _FEWER_BLOCKS = (0, 1, 3)
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    registers: int  # Of one thread, and at most 255.
 
 
 def options(capability: int) -> list[str]:
@@ -24,16 +30,21 @@ def options(capability: int) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def cubin(nvrtc: Nvrtc, stub: str, capability: int) -> bytes:
-    key = _cache.key(nvrtc.identity, options(capability), _FEWER_BLOCKS, source.headers(), stub)
-    return _cache.recall(key, lambda: compile_stub(nvrtc, stub, capability)[0])
+def compiled(nvrtc: Nvrtc, stub: str, capability: int) -> Compiled:
+    def make_entry() -> bytes:
+        cubin, log = compile_stub(nvrtc, stub, capability)
+        return bytes([int(re.findall(r"Used (\d+) registers", log)[0])]) + cubin
+
+    inputs = nvrtc.identity, options(capability), _FEWER_BLOCKS, source.headers(), stub
+    entry = _cache.recall(_cache.key(Compiled._fields, *inputs), make_entry)
+    return Compiled(cubin=entry[1:], registers=entry[0])
 
 
 def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
     """The planner only estimates registers. If they spill, fewer blocks get to share them."""
     for fewer in _FEWER_BLOCKS:
         flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
-        compiled, log = nvrtc.compile(stub, source.headers(), flags)
+        cubin, log = nvrtc.compile(stub, source.headers(), flags)
         if not re.search(r"[1-9]\d* bytes spill stores", log):
             break
-    return compiled, log
+    return cubin, log

@@ -1,8 +1,11 @@
 """How many blocks of a tiling a multiprocessor holds at once."""
 
+from dataclasses import replace
+
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.banks import accesses
 from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._plan.launch import Launch
 from jax_sbgemm._plan.tiling import GROUP, NONE, WARP, Tiling, ceil_divide, round_up
 
 SCHEDULERS = 4
@@ -26,6 +29,17 @@ def blocks_that_fit(threads: int, registers: int, shared_bytes: int, gpu: Gpu) -
     return min(
         warps // (threads // WARP), gpu.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
     )
+
+
+def with_parts_that_fit(launch: Launch, registers: int, gpu: Gpu) -> Launch:
+    """A sum is cut to fill the GPU. If fewer blocks fit than planned, the rest would run alone."""
+    leader, *followers = launch.tilings
+    if not leader.call.split:
+        return launch
+    resident = blocks_that_fit(leader.threads, registers, launch.shared_bytes, gpu)
+    waves = ceil_divide(leader.blocks, leader.resident * gpu.multiprocessors)
+    fitting = waves * resident * gpu.multiprocessors * leader.parts // leader.blocks
+    return Launch((replace(leader, parts=max(1, min(leader.parts, fitting))), *followers))
 
 
 def registers_per_sum(tiling: Tiling) -> int:

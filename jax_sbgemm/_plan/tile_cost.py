@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +13,8 @@ from jax_sbgemm._plan.occupancy import RESERVED_SHARED_BYTES, SCHEDULERS
 from jax_sbgemm._plan.staging import pieces, split_sectors
 from jax_sbgemm._plan.tiling import (
     DEPTH,
+    L1_STEP_BYTES,
+    LINE_BYTES,
     NONE,
     SECTOR_BYTES,
     STREAMED,
@@ -22,8 +23,6 @@ from jax_sbgemm._plan.tiling import (
     ceil_divide,
     round_up,
 )
-
-_L1_STEP_BYTES = 32 << 10  # Shared memory gives way to the L1 cache in steps of about this much.
 
 
 class Costs(NamedTuple):
@@ -52,6 +51,10 @@ class Costs(NamedTuple):
     split_sector: float = 0.279
     partial_write: float = 4.42
     narrow_copy: float = 3.9
+    # The share by which memory is slower for rows that come 128 bytes a turn: if those are one
+    # cache line, and if they straddle two.
+    piecemeal: float = 0.03
+    straddling: float = 0.15
     # How many times longer a stream of narrow copies takes where it finds no room in the L1 cache.
     cramped: float = 1.27
     first_wait: float = 1550
@@ -112,7 +115,8 @@ def estimate_seconds(
     costs: Costs = COSTS,
     follower: Tiling | None = None,
 ) -> float:
-    work, moved = _timed_work(tiling, gpu, count_conflicts, costs), unique_bytes(tiling)
+    work = _timed_work(tiling, gpu, count_conflicts, costs)
+    moved = unique_bytes(tiling) + sum(_lost_bytes(tiling, role, costs) for role in "AB")
     if follower:
         work.add(tiling.turns, _timed_work(follower, gpu, count_conflicts, costs))
         moved += unique_bytes(follower)
@@ -157,7 +161,7 @@ def _is_cramped(tiling: Tiling, gpu: Gpu) -> bool:
     """Copies of under 16 bytes pass through the L1 cache, which has what shared memory leaves."""
     narrow = all(tiling.layouts[role].copy_bytes < 16 for role in "AB")
     taken = tiling.resident * (tiling.shared_bytes + RESERVED_SHARED_BYTES)
-    return narrow and tiling.turns > 1 and taken > gpu.shared_bytes - _L1_STEP_BYTES
+    return narrow and tiling.turns > 1 and taken > gpu.shared_bytes - L1_STEP_BYTES
 
 
 def _overlap(limits: tuple[float, ...], exponent: float) -> float:
@@ -167,12 +171,21 @@ def _overlap(limits: tuple[float, ...], exponent: float) -> float:
 def unique_bytes(tiling: Tiling) -> int:
     call = tiling.call
     return sum(
-        math.prod(itertools.compress(call.extents, buffer.strides))
-        * buffer.dtype.itemsize
-        * (2 * tiling.parts if role == "D" and call.split else 1)
-        for role, buffer in call.buffers.items()
+        call.buffer_bytes(role) * (2 * tiling.parts if role == "D" and call.split else 1)
+        for role in call.buffers
         if not tiling.layouts[role].borrowed
     )
+
+
+def _lost_bytes(tiling: Tiling, role: str, costs: Costs) -> float:
+    """Memory is slower at a factor whose rows are spread over several turns."""
+    layout = tiling.layouts[role]
+    axis, size, _ = layout.dimensions[2]
+    if layout.flat or axis not in tiling.loop_axes or tiling.tiles_along(axis) == 1:
+        return 0
+    straddles = layout.strides[1] * layout.item_bytes % LINE_BYTES
+    share = costs.straddling if straddles else costs.piecemeal
+    return share * tiling.call.buffer_bytes(role) * min(1, LINE_BYTES / (size * layout.item_bytes))
 
 
 def _block_work(tiling: Tiling, gpu: Gpu, count_conflicts: bool, costs: Costs) -> _Work:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ UNKNOWN = -1
 WARP = 32
 SECTOR_BYTES = 32
 LINE_BYTES = 128  # Of the caches, and of one pass over the banks of shared memory.
+L1_STEP_BYTES = 32 << 10  # Shared memory gives way to the L1 cache in steps of about this much.
 _MOST_TILES_TOGETHER = 64
 
 
@@ -90,6 +92,10 @@ class Call:
                 flags = operand.conjugate, operand.nonzero
                 buffers[role] = Buffer(operand.value.dtype, tuple(strides), *flags)
         return buffers
+
+    def buffer_bytes(self, role: str) -> int:
+        dtype, strides, *_ = self.buffers[role]
+        return math.prod(itertools.compress(self.extents, strides)) * dtype.itemsize
 
 
 class Block(NamedTuple):
@@ -192,7 +198,7 @@ class Tiling:
     def __str__(self) -> str:
         m, n, k, group = self.block.sizes
         units = "FMA units" if self.engine.name == "fma" else "tensor cores"
-        parts = f", summed in {self.parts} parts" * (self.parts > 1)
+        parts = f", summed in up to {self.parts} parts" * (self.parts > 1)
         return f"{self.block.kernel} kernel on {units}, {group} x {m}x{n}x{k} a tile{parts}"
 
     def tile_size(self, axis: int) -> int:
@@ -264,11 +270,12 @@ class Tiling:
         return self.separate_members * self.engine.workers * self.slices
 
     def is_common(self, role: str) -> bool:
-        """Whether the same few tiles of a buffer serve block after block."""
+        """Whether a buffer serves block after block, and is small enough to stay in L1."""
         batch_axes = [axis for axis in self.grid_axes if axis >= GROUP and axis != PART]
         longest = sorted(self.grid_axes, key=self.tiles_along)[-1:]
         strides = self.call.buffers[role].strides
-        return not any(strides[axis] for axis in (*(batch_axes or longest), *self.loop_axes))
+        varies = any(strides[axis] for axis in batch_axes or longest)
+        return not varies and self.call.buffer_bytes(role) <= L1_STEP_BYTES
 
     @cached_property
     def members_interleave(self) -> bool:

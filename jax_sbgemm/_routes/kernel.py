@@ -12,6 +12,7 @@ from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import axis_of_dimension, orient
 from jax_sbgemm._plan.launch import Launch
+from jax_sbgemm._plan.occupancy import with_parts_that_fit
 from jax_sbgemm._plan.splitting import partial_sums, total_of_parts
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import PART, Tiling
@@ -40,7 +41,9 @@ def run_together(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[
 
 
 def _launch(formulas: Sequence[Formula], launch: Launch, gpu: Gpu) -> list[jax.Array]:
-    cubin = compiler.cubin(runtime.nvrtc(), source.stub(*launch.tilings), gpu.capability)
+    stub = source.stub(*launch.tilings)
+    cubin, registers = compiler.compiled(runtime.nvrtc(), stub, gpu.capability)
+    launch = with_parts_that_fit(launch, registers, gpu)
     results, of_operands, of_results = [], [], []
     for nth, (formula, tiling) in enumerate(zip(formulas, launch.tilings, strict=True)):
         axes, split = ("",) * launch.first_axis(nth) + tiling.call.axes, tiling.call.split

@@ -58,7 +58,7 @@ class EmulatedGpu:
 
     def plug_in(self, monkeypatch):
         monkeypatch.setattr(machine, "describe", lambda name: Device(name, KNOWN_GPUS["sm_90"]))
-        monkeypatch.setattr(compiler, "cubin", lambda nvrtc, stub, capability: self.cubin(stub))
+        monkeypatch.setattr(compiler, "compiled", lambda _, stub, capability: (self.cubin(stub), 0))
 
     def cubin(self, stub):
         """What the stand-in driver takes for one: see driver.cc."""
