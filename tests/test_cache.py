@@ -168,7 +168,8 @@ def test_eight_processes_cold_at_once_get_the_same_cubin(folder):
     stub = source.stub(VARIANTS[0].tiling(KNOWN_GPUS["sm_90"]))
     digests = subprocess.check_output([sys.executable, "-P", "-c", EIGHT_PROCESSES, stub]).split()
     assert digests == digests[:1] * 8
-    (entry,) = (each for each in folder.iterdir() if b"\x7fELF" in cache.read(each.stem))
+    # A byte for the registers comes before the cubin.
+    (entry,) = (each for each in folder.iterdir() if cache.read(each.stem)[1:5] == b"\x7fELF")
     assert entry.stat().st_mode & 0o777 == 0o600
 
 

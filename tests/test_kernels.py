@@ -78,8 +78,7 @@ def test_a_deep_block_that_widens_fits_as_often_as_planned():
         for each in tilings_of(call, block, gpu)
         if each.engine.name == "double" and (each.threads, each.engine.sums) == (128, 56)
     )
-    _, log = compiler.compile_stub(Nvrtc([13]), source.stub(tiling), 90)
-    used = int(re.search(r"Used (\d+) registers", log)[1])
+    used = compiler.compiled(Nvrtc([13]), source.stub(tiling), 90).registers
     assert blocks_that_fit(tiling.threads, used, tiling.shared_bytes, gpu) == tiling.resident == 3
 
 

@@ -154,11 +154,7 @@ def _cuts(call: Call, axis: int, near: Sequence[int] = _CUT_SIZES) -> list[int]:
 
 
 def _tile_bytes(call: Call, sizes: Sequence[int], roles: str) -> int:
-    return sum(
-        buffer.dtype.itemsize * math.prod(itertools.compress(sizes, buffer.strides))
-        for role, buffer in call.buffers.items()
-        if role in roles
-    )
+    return sum(buffer.bytes_within(sizes) for role, buffer in call.buffers.items() if role in roles)
 
 
 def _fill(call: Call, sizes: Sequence[int], axis: int, roles: str, budget: int) -> int:

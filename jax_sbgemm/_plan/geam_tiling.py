@@ -225,10 +225,7 @@ def _run(call: Call, buffer: Buffer, sizes: Sequence[int]) -> tuple[int, int | N
 
 
 def _tile_bytes(call: Call, sizes: Sequence[int]) -> int:
-    return sum(
-        buffer.dtype.itemsize * math.prod(itertools.compress(sizes, buffer.strides))
-        for buffer in call.buffers.values()
-    )
+    return sum(buffer.bytes_within(sizes) for buffer in call.buffers.values())
 
 
 def _engines(call: Call, sizes: Sequence[int]) -> Iterator[Engine]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -39,6 +40,10 @@ class Buffer(NamedTuple):
     strides: tuple[int, ...]
     conjugate: bool
     nonzero: bool = False
+
+    def bytes_within(self, sizes: Sequence[int]) -> int:
+        """Of a part with these sizes along the axes. An axis that it lacks adds nothing."""
+        return self.dtype.itemsize * math.prod(itertools.compress(sizes, self.strides))
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,7 @@ class Call:
         return buffers
 
     def buffer_bytes(self, role: str) -> int:
-        dtype, strides, *_ = self.buffers[role]
-        return math.prod(itertools.compress(self.extents, strides)) * dtype.itemsize
+        return self.buffers[role].bytes_within(self.extents)
 
 
 class Block(NamedTuple):
