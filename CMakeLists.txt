@@ -10,7 +10,7 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS
   ffi_src/axes.cc ffi_src/cublas_handler.cc ffi_src/geam_handler.cc ffi_src/kernel_handler.cc
   ffi_src/libraries.cc ffi_src/module.cc)
 target_compile_features(_native PRIVATE cxx_std_17)

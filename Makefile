@@ -3,10 +3,10 @@ VENV ?= .venv
 # What gets installed: this checkout, or a wheel.
 PACKAGE ?= .
 
-# With an NVIDIA driver, the CUDA extra that it supports.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
-	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# With an NVIDIA GPU, the CUDA extra that suits: CUDA 13 needs driver 580, and sm_75 in every GPU.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { found = 1; old += ($$1 + 0 < 580 || $$2 + 0 < 7.5) } \
+		END { if (found) print old ? "cuda12" : "cuda13" }')
 
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard ffi_src/*) \
 	$(wildcard jax_sbgemm/*.py jax_sbgemm/*/*.py jax_sbgemm/_cuda/kernels/*)

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <mutex>
-#include <vector>
 
 #include "axes.h"
 #include "handlers.h"
@@ -11,35 +10,35 @@
 
 namespace sbgemm {
 
-// Exclusive use of a pooled handle, since its stream and workspace are state. Handles are never
-// destroyed: that would synchronise the device.
+// Exclusive use of a context's one handle, since its stream and workspace are state. The first
+// lease, in the initialize stage, creates it: that allocates, which would break a graph's capture.
+// Later ones wait their turn. A handle is never destroyed, as that would synchronise the device.
 class Lease {
  public:
-  explicit Lease(Context context) : context_(context) {
-    {
-      std::lock_guard lock(mutex_);
-      std::vector<CublasHandle>& idle = idle_[context];
-      if (!idle.empty()) {
-        handle_ = idle.back();
-        idle.pop_back();
-        return;
-      }
-    }
-    CheckCublas(cublas().cublasCreate_v2(&handle_), "create a cuBLAS handle");
-  }
-  Lease(const Lease&) = delete;
-  ~Lease() {
-    std::lock_guard lock(mutex_);
-    idle_[context_].push_back(handle_);
+  explicit Lease(Context context) : slot_(SlotOf(context)), lock_(slot_.mutex) {
+    if (slot_.handle) return;
+    CublasHandle created;
+    CheckCublas(cublas().cublasCreate_v2(&created), "create a cuBLAS handle");
+    slot_.handle = created;
   }
 
-  CublasHandle get() const { return handle_; }
+  CublasHandle get() const { return slot_.handle; }
 
  private:
-  static inline std::mutex mutex_;
-  static inline auto& idle_ = *new std::map<Context, std::vector<CublasHandle>>;
-  Context context_;
-  CublasHandle handle_ = nullptr;
+  struct Slot {
+    std::mutex mutex;
+    CublasHandle handle = nullptr;
+  };
+
+  static Slot& SlotOf(Context context) {
+    static std::mutex mutex;
+    static auto& slots = *new std::map<Context, Slot>;
+    std::lock_guard lock(mutex);
+    return slots[context];
+  }
+
+  Slot& slot_;
+  std::lock_guard<std::mutex> lock_;
 };
 
 // The leading dimension of a matrix that is stored along `inner`, one `outer` after another.

@@ -72,7 +72,7 @@ void Prepare(CublasHandle handle, Stream stream, const ffi::AnyBuffer& workspace
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   return ReportErrors([&] {
     ScopedContext context(stream);
-    Lease fills_the_pool(context.get());
+    Lease creates_the_handle(context.get());
   });
 }
 
@@ -86,6 +86,11 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::Result<ffi::
     bool device_scalars = inputs.size() == matrices + 2;
     Expect(device_scalars || inputs.size() == matrices, "wrong number of buffers");
     Expect(!has_c || inputs[2].untyped_data() == d->untyped_data(), "C does not alias D");
+    ExpectApart(*d, *workspace);
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      if (!has_c || index != 2) ExpectApart(*d, inputs[index]);
+      ExpectApart(*workspace, inputs[index]);
+    }
     Expect(looped_axes >= 0, "a negative number of axes");
     for (size_t index = matrices; index < inputs.size(); ++index) {
       Expect(inputs[index].element_type() == ScalarType(*d) && inputs[index].element_count() == 1,

@@ -40,6 +40,7 @@ ffi::Error Execute(Stream stream, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBu
   return ReportErrors([&] {
     for (const ffi::AnyBuffer& input : {a, b, alpha, beta}) {
       Expect(input.element_type() == d->element_type(), "the element types differ");
+      ExpectApart(*d, input);
     }
     Expect(alpha.element_count() == 1 && beta.element_count() == 1, "a scalar is not one number");
     Expect(looped_axes >= 0, "a negative number of axes");

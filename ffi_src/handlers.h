@@ -1,6 +1,8 @@
 // The XLA FFI handlers, and what they share.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -21,6 +23,20 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmGeamExecute);
 
 inline void Expect(bool holds, const char* otherwise) {
   if (!holds) throw std::runtime_error(std::string("malformed call: ") + otherwise);
+}
+
+// Blocks run in no fixed order, so a result that lay over another buffer would be silently wrong.
+// jax_sbgemm/_routes/aliasing.py keeps XLA from arranging that.
+inline void ExpectApart(const ffi::AnyBuffer& result, const ffi::AnyBuffer& other) {
+  auto start = [](const ffi::AnyBuffer& x) {
+    return reinterpret_cast<uintptr_t>(x.untyped_data());
+  };
+  auto end = [&](const ffi::AnyBuffer& x) { return start(x) + x.size_bytes(); };
+  if (std::max(start(result), start(other)) < std::min(end(result), end(other))) {
+    throw std::runtime_error(
+        "a result overlaps another buffer of the same call, and would be wrong. Please report "
+        "this. Meanwhile, set XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
+  }
 }
 
 // An exception that reached XLA would abort the process.

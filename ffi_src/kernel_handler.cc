@@ -105,6 +105,7 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
     for (size_t index = 0; index < results.size(); ++index) {
       auto result = results.get<ffi::AnyBuffer>(index);
       Expect(result.has_value(), "a result is not an array");
+      for (const ffi::AnyBuffer& earlier : buffers) ExpectApart(**result, earlier);
       buffers.push_back(**result);
     }
     Axes axes(buffers, axis_of_dimension, fixed_extents.size());

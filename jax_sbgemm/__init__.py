@@ -6,7 +6,10 @@ from jax_sbgemm._api.contract import dot_general, einsum, matmul
 from jax_sbgemm._api.explain import explain
 from jax_sbgemm._api.geam import geam
 from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._api.handlers import register_handlers
 from jax_sbgemm._api.pages import strided_matrix_multiply, strided_matrix_multiply_add
+
+__version__ = "0.2.0"
 
 __all__ = [
     "accelerate",
@@ -17,6 +20,7 @@ __all__ = [
     "geam",
     "gemm",
     "matmul",
+    "register_handlers",
     "strided_matrix_multiply",
     "strided_matrix_multiply_add",
 ]

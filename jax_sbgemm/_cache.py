@@ -11,6 +11,8 @@ from pathlib import Path
 
 MOST_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
+# Eviction visits every entry, so it runs about once for each such share of the limit written.
+_SHARE_BETWEEN_EVICTIONS = 1 / 16
 
 
 def directory() -> Path:
@@ -54,7 +56,10 @@ def write(key: str, content: bytes) -> None:
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        _evict_least_recently_used()
+        # The key is a hash, so it can draw the lot, with no count for processes to share.
+        lot = int(key[:8], 16) / 16**8
+        if lot * _SHARE_BETWEEN_EVICTIONS * MOST_BYTES < len(content):
+            _evict_least_recently_used()
 
 
 def create() -> None:

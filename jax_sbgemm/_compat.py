@@ -1,9 +1,13 @@
-"""Every private or version-dependent use of JAX."""
+"""Every private or version-dependent use of JAX.
+
+A private name is looked up only where it is used, so that no change in JAX can break our import.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 import math
 import re
@@ -15,8 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.interpreters.mlir import lower_with_sharding_in_types
-from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax.extend import backend, core
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh
@@ -28,7 +30,11 @@ INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # From here, XLA on a CPU makes a fused loop of a small real dot, f32 included.
 CPU_LOOPS_OVER_DOTS = jax.__version_info__ >= (0, 12, 2)
 
-_TAG = "jax_sbgemm"
+TAG = "jax_sbgemm"
+_BODY_OF_CALL = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_MLIR = "jax._src.interpreters.mlir"
+
+_resolved_precisions: dict[tuple[str, str | None], Hashable] = {}
 
 
 def cuda_devices() -> list[Any]:
@@ -57,14 +63,41 @@ def ffi_version() -> tuple[int, int]:
 
 def resolve_precision(precision: Any) -> Hashable:
     """As JAX resolves it, except that nothing at all means full precision."""
-    resolved: Any = canonicalize_precision(precision)
+    config: Any = jax.config
+    key = repr(precision), config.jax_default_matmul_precision
+    if key not in _resolved_precisions:
+        _resolved_precisions[key] = _precision_of_dot(precision)
+    return _resolved_precisions[key]
+
+
+def _precision_of_dot(precision: Any) -> Hashable:
+    vector = jax.ShapeDtypeStruct((1,), np.float32)
+    with without_mesh():
+        dot = jax.make_jaxpr(lambda x: jax.lax.dot(x, x, precision=precision))(vector)
+    (resolved,) = (each.params["precision"] for each in dot.eqns if "precision" in each.params)
     if resolved is None:
         return "highest"
-    if type(resolved) is tuple:  # A DotAlgorithm is a named one.
+    if type(resolved) in (tuple, list):  # A DotAlgorithm is a named one.
         return max(resolved, key=lambda level: level.value).name.lower()
     if isinstance(resolved, jax.lax.DotAlgorithmPreset):
         return "default" if resolved.name == "DEFAULT" else resolved.name
     return resolved
+
+
+def without_mesh() -> contextlib.AbstractContextManager:
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+
+
+def has_started() -> bool:
+    """Whether JAX has started its backends, after which it takes no more settings for them."""
+    return _private("jax._src.xla_bridge", "backends_are_initialized", lambda: True)()
+
+
+def _private(module: str, name: str, otherwise: Any) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return otherwise
 
 
 def varying_axes(value: Any) -> frozenset[Hashable]:
@@ -150,11 +183,19 @@ def register_partitioner(target: str, partition: Callable[..., tuple[Any, Any]])
 
 def leave_partitioning_to_xla(primitive: core.Primitive) -> None:
     """Under jax 0.12's `jax_partitioning`, a primitive must say so to lower on an explicit mesh."""
-    from jax._src import core as private_core
-    from jax._src.interpreters import mlir as lowering
+    for home, name in (_MLIR, "shard_map_collective_rules"), ("jax._src.core", "collective_rules"):
+        _private(home, name, {})[primitive] = lambda *_, **__: None
 
-    for home, name in (lowering, "shard_map_collective_rules"), (private_core, "collective_rules"):
-        getattr(home, name, {})[primitive] = lambda *_, **__: None
+
+def check_for_nan(primitive: core.Primitive) -> None:
+    """Has `checkify` treat a primitive as it does `dot_general`."""
+    if check := _private("jax._src.checkify", "nan_error_check", None):
+        rules = _private("jax._src.checkify", "error_checks", {})
+        rules[primitive] = functools.partial(check, primitive)
+
+
+def register_jet(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    _private("jax.experimental.jet", "jet_rules", {})[primitive] = rule
 
 
 def register_dce(primitive: core.Primitive, rule: Callable[[Any, Any], Any]) -> None:
@@ -163,7 +204,9 @@ def register_dce(primitive: core.Primitive, rule: Callable[[Any, Any], Any]) -> 
 
 
 def with_declared_sharding(ctx: mlir.LoweringRuleContext, result: Any) -> Sequence[Any]:
-    return [lower_with_sharding_in_types(ctx, result, ctx.avals_out[0])]
+    """Without the constraint, the compiler finds a sharding, and the values are the same."""
+    constrain = _private(_MLIR, "lower_with_sharding_in_types", None)
+    return [constrain(ctx, result, ctx.avals_out[0]) if constrain else result]
 
 
 def lower_unsharded(
@@ -173,7 +216,7 @@ def lower_unsharded(
 
     The primitive has settled the types, so the rules of the operations inside must not object.
     """
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with without_mesh():
         avals: Any = ctx.avals_in
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         rule = mlir.lower_fun(function, multiple_results=False)
@@ -194,6 +237,32 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
     return core.jaxprs_in_params({"solve": params["jaxprs"].solve} if is_solve else params)
 
 
+def plain_body(equation: Any) -> Any:
+    """The jaxpr of a call that does nothing but run it, once no more is to be differentiated."""
+    name, params = equation.primitive.name, equation.params
+    if (
+        name not in _BODY_OF_CALL
+        or equation.effects
+        or set(equation.ctx.xla_metadata or ()) - {TAG}
+    ):
+        return None
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        layouts = (*params["in_layouts"], *params["out_layouts"])
+        if any(isinstance(each, jax.sharding.Sharding) for each in shardings) or any(layouts):
+            return None
+        if params["compiler_options_kvs"] or getattr(params["inline"], "name", "") == "XLA_LATE":
+            return None
+    closed = params[_BODY_OF_CALL[name]]
+    return None if closed.consts else closed.jaxpr
+
+
+def with_body(call: Any, closed: Any) -> Any:
+    """A scan, or a call that `plain_body` takes, with another closed jaxpr of the same type."""
+    name = _BODY_OF_CALL.get(call.primitive.name, "jaxpr")
+    return call.replace(params=call.params | {name: closed})
+
+
 def live_equations(closed_jaxpr: Any) -> Iterator[Any]:
     """Every equation that the results depend on, those of inner jaxprs included."""
 
@@ -208,17 +277,20 @@ def live_equations(closed_jaxpr: Any) -> Iterator[Any]:
 
 def shardings(jaxpr: Any) -> Iterator[Any]:
     """Those that inner jits and sharding constraints ask for; some are only placeholders."""
-    for equation in jaxpr.eqns:
-        yield from equation.params.get("in_shardings", ())
-        yield from equation.params.get("out_shardings", ())
-        yield equation.params.get("sharding")
-        for inner in inner_jaxprs(equation):
-            yield from shardings(inner)
+    seen, unvisited = {jaxpr}, [jaxpr]
+    while unvisited:
+        for equation in unvisited.pop().eqns:
+            yield from equation.params.get("in_shardings", ())
+            yield from equation.params.get("out_shardings", ())
+            yield equation.params.get("sharding")
+            unvisited += (new := set(inner_jaxprs(equation)) - seen)
+            seen |= new
 
 
 def weaken(value: jax.Array) -> jax.Array:
     """The same value, promoting as a Python number does."""
-    return _convert_element_type(value, value.dtype, weak_type=True)
+    convert = jax.lax.convert_element_type_p
+    return convert.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
 def einsum_with(dot_general: Callable[..., jax.Array], *args: Any, **options: Any) -> jax.Array:
@@ -245,22 +317,24 @@ def needs_partitioning_rule(equation: Any) -> bool:
         return is_on and bool(jax.sharding.get_abstract_mesh().explicit_axes)
 
 
-def tagging(on: bool = True) -> contextlib.AbstractContextManager:
+def tagging(on: bool = True) -> Any:
     """Tags the equations traced within, and those that any transformation derives from them.
 
     JAX's caches tell tagged from untagged, so one jitted function can be both in one program.
     """
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    return set_xla_metadata(**{_TAG: "1" if on else None})
+    return set_xla_metadata(**{TAG: "1" if on else None})
 
 
 def is_tagged(equation: Any) -> bool:
-    return _TAG in (getattr(equation.ctx, "xla_metadata", None) or ())
+    return TAG in (getattr(equation.ctx, "xla_metadata", None) or ())
 
 
-def rewrite_tagged_jaxprs(rewrite: Callable[[Any, mlir.ModuleContext], Any]) -> None:
-    """From now on, a jaxpr with tagged equations goes through `rewrite` just before it is lowered.
+def wrap_lowering(
+    rewritten: Callable[[Any, mlir.ModuleContext], contextlib.AbstractContextManager],
+) -> None:
+    """From now on, each jaxpr is lowered within `rewritten`, as the jaxpr which that gives.
 
     Raises ImportError, AttributeError or TypeError if this JAX is built otherwise.
     """
@@ -277,11 +351,10 @@ def rewrite_tagged_jaxprs(rewrite: Callable[[Any, mlir.ModuleContext], Any]) -> 
 
     @functools.wraps(lower)
     def rewrite_and_lower(ctx: mlir.ModuleContext, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_tagged, jaxpr.eqns)):
-            jaxpr = rewrite(jaxpr, ctx)
         # An eager call lowers within `tagging`, where the dots that rules trace would be tagged.
-        within_tagging = _TAG in (current_xla_metadata() or ())
-        with tagging(False) if within_tagging else contextlib.nullcontext():
+        within_tagging = TAG in (current_xla_metadata() or ())
+        untagging = tagging(False) if within_tagging else contextlib.nullcontext()
+        with untagging, rewritten(jaxpr, ctx) as jaxpr:
             return lower(ctx, jaxpr, *args, **kwargs)
 
     lowering.jaxpr_subcomp = rewrite_and_lower
@@ -292,7 +365,7 @@ def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
 
     Another library's primitive keeps it, for the dots that its lowering rule may trace.
     """
-    known = {*ours, *_primitives_of_jax()}
+    known = _primitives_of_jax().union(ours)
     contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
     equations = [
         each.replace(ctx=contexts[each.ctx])
@@ -304,11 +377,11 @@ def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
 
 
 @functools.cache
-def _primitives_of_jax() -> list[core.Primitive]:
+def _primitives_of_jax() -> set[core.Primitive]:
     """The public list lacks some, `split` and `shard_map` among them."""
     modules = [each for name, each in sys.modules.copy().items() if name.startswith("jax._src.")]
     values = [value for module in modules for value in vars(module).copy().values()]
-    return [value for value in values if isinstance(value, core.Primitive)]
+    return {value for value in values if isinstance(value, core.Primitive)}
 
 
 def _without_tag(context: Any) -> Any:

@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already fill the cores.
 
 import emulation
+import gpu_compiler as compiling
 import hypothesis
 import jax
 import pytest
@@ -58,12 +59,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "no_gpu: stands in for a GPU, or for the lack of one")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, so never runs in parallel")
+    config.addinivalue_line("markers", "gpu_compiler: needs XLA's GPU compiler, but no GPU")
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("JAX sees no GPU")
 
 
 def pytest_collection_modifyitems(config, items):
     unfit = {"no_gpu" if HAS_GPU else "gpu"}
+    if not HAS_GPU and not compiling.is_installed():
+        unfit.add("gpu_compiler")
     if "PYTEST_XDIST_WORKER" in os.environ:
         unfit.add("alone")
     dropped = {item for item in items if unfit & {mark.name for mark in item.iter_markers()}}
@@ -128,3 +132,8 @@ def fresh_caches():
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def gpu_compiler(monkeypatch, fresh_caches):
+    return compiling.GpuCompiler(monkeypatch)

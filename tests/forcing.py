@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from jax_sbgemm._api import dots, rerouting
 from jax_sbgemm._cuda import compiler
+from jax_sbgemm._rewrite import dots, planning
 
 
 def force_route(monkeypatch, route):
     """Gives every accelerated dot to one route, as if it had been asked for by name."""
     monkeypatch.setattr(
-        rerouting, "dot_formula", lambda *given: replace(dots.dot_formula(*given), route=route)
+        planning, "formula_of_dot", lambda dot: replace(dots.formula_of_dot(dot), route=route)
     )
 
 

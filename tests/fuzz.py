@@ -1,16 +1,19 @@
-"""Holds random calls against NumPy: on the GPU if there is one, else in emulation.
+"""Checks random calls, or whole programs: on the GPU if there is one, else in emulation.
 
 python tests/fuzz.py --cases 2000 --seed 0
+python tests/fuzz.py --programs --cases 400
 """
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -28,26 +31,28 @@ def start_worker(folder):
     import conftest
     import pytest
 
+    warnings.filterwarnings("error", module="jax_sbgemm")
     os.environ["SBGEMM_CACHE_DIR"] = f"{folder}/kernels"
     if not conftest.HAS_GPU:
         conftest.start_emulator(Path(tempfile.mkdtemp(dir=folder))).plug_in(pytest.MonkeyPatch())
 
 
-def run_case(seed, number):
+def run_case(programs, seed, number):
     """The route, and what went wrong if anything did."""
-    import random_cases
-
-    case = random_cases.draw(seed, number)
+    drawing = importlib.import_module("random_programs" if programs else "random_cases")
+    case = drawing.draw(seed, number)
     try:
         case.check()
     except Exception as error:
         again = f"python {sys.argv[0]} --seed {seed} --first {number} --cases 1"
+        again += " --programs" * programs
         return case.route, f"MISMATCH: {again}\n{case}\n{traceback.format_exception_only(error)[0]}"
     return case.route, None
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--programs", action="store_true", help="in place of single calls")
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
@@ -65,7 +70,8 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(options.workers, spawn, start_worker, (folder,)) as pool,
     ):
-        for done in as_completed(pool.submit(run_case, options.seed, n) for n in numbers):
+        run = functools.partial(run_case, options.programs, options.seed)
+        for done in as_completed(pool.submit(run, number) for number in numbers):
             route, mismatch = done.result()
             routes[route] += 1
             if mismatch:

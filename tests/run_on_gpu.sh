@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # On a machine with an NVIDIA GPU and no network: builds the wheel, runs the suite against it over
-# every route with skips as failures, then runs every kernel variant under compute-sanitizer.
+# every route with skips as failures, checks random programs, then runs every kernel variant under
+# compute-sanitizer.
 # The Python on PATH needs the package's build, run-time and test dependencies.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,6 +15,7 @@ export PYTHONPATH="$work/site" PYTHONSAFEPATH=1
 python -m jax_sbgemm doctor
 python -m pytest --require-gpu --numprocesses=auto --quiet "$@"
 python -m pytest --require-gpu --quiet -m alone
+PYTHONPATH="$PYTHONPATH:tests" python tests/fuzz.py --programs --cases 400
 
 sanitize() {
   PYTHONPATH="$PYTHONPATH:tests" compute-sanitizer --tool "$1" --error-exitcode 1 \

@@ -15,7 +15,7 @@ from oracle import assert_gemm, random
 
 import jax_sbgemm as sb
 from jax_sbgemm import _compat
-from jax_sbgemm._api import rerouting
+from jax_sbgemm._rewrite import hook, planning
 
 A, B = (random((4, 3, 3), "float64", seed) for seed in (0, 1))
 
@@ -114,8 +114,8 @@ def test_one_jitted_function_is_accelerated_only_where_asked(fused):
 
 
 def test_eager_calls_are_planned(monkeypatch, fresh_caches):
-    planned, choose = [], rerouting.choose
-    monkeypatch.setattr(rerouting, "choose", lambda *x: planned.append(x) or choose(*x))
+    planned, choose = [], planning.choose
+    monkeypatch.setattr(planning, "choose", lambda *x: planned.append(x) or choose(*x))
     assert_gemm(jnp.matmul(A, B), A, B)
     assert not planned
     assert_gemm(sb.accelerate(jnp.matmul)(A, B), A, B)
@@ -167,8 +167,8 @@ def test_a_named_route_holds_even_when_lowered_within():
     [(None, None, "default"), ("highest", None, "highest"), ("highest", "high", "high")],
 )
 def test_each_dot_keeps_its_precision(monkeypatch, setting, given, expected):
-    planned, choose = [], rerouting.choose
-    monkeypatch.setattr(rerouting, "choose", lambda *x: planned.append(x[0]) or choose(*x))
+    planned, choose = [], planning.choose
+    monkeypatch.setattr(planning, "choose", lambda *x: planned.append(x[0]) or choose(*x))
     with jax.default_matmul_precision(setting):
         text(sb.accelerate(lambda a: jnp.matmul(a, a, precision=given)), A)
     assert [formula.precision for formula in planned] == [expected]
@@ -259,14 +259,14 @@ def test_it_decorates_functions_and_methods_with_any_arguments():
 
 
 def test_explain_reports_accelerated_dots_only():
-    x = jax.ShapeDtypeStruct((100_000, 16, 16), "int32")
+    x = jax.ShapeDtypeStruct((100_000, 16, 16), "uint32")
 
     def f(a):
         return sb.accelerate(jax.jit(lambda a: a.mT @ a + a))(a @ a)
 
     (plan,) = plans = sb.explain(f, "sm_90")(x)
     assert plan.route == "kernel"
-    assert "+ i32[100000,16,16]" in repr(plans)
+    assert "+ u32[100000,16,16]" in repr(plans)
 
 
 def test_it_refuses_what_is_not_a_function():
@@ -275,7 +275,7 @@ def test_it_refuses_what_is_not_a_function():
 
 
 def test_on_a_jax_built_otherwise_it_warns_and_returns_f(monkeypatch):
-    monkeypatch.setattr(rerouting, "install", rerouting.install.__wrapped__)
+    monkeypatch.setattr(hook, "install", hook.install.__wrapped__)
     monkeypatch.setattr("jax._src.interpreters.mlir.jaxpr_subcomp", lambda other: None)
     with pytest.warns(RuntimeWarning, match="does not work with jax .*takes other arguments"):
         assert sb.accelerate(product) is product

@@ -182,3 +182,13 @@ def test_generated_source_holds_only_integers_and_the_kernels_own_names():
     for other in ("1", 1.5, None):
         with pytest.raises((TypeError, ValueError)):
             source._literal((1, other))
+
+
+def test_few_writes_visit_every_entry_and_the_limit_still_holds(folder, monkeypatch):
+    visits, entries = [], cache.entries
+    monkeypatch.setattr(cache, "entries", lambda: visits.append(1) or entries())
+    monkeypatch.setattr(cache, "MOST_BYTES", 500_000)
+    for nth in range(1000):
+        cache.write(cache.key(nth), bytes(1000))
+    assert 0 < len(visits) < 50
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 1.25 * cache.MOST_BYTES

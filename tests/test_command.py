@@ -2,14 +2,20 @@
 
 import csv
 import itertools
+import os
 import re
+import subprocess
+import sys
 import threading
+import tomllib
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from oracle import operands
+from reader import ROOT
 
+import jax_sbgemm as sb
 from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites, timing
 from jax_sbgemm._cli.main import main
 
@@ -84,6 +90,7 @@ def test_bench_leaves_out_a_sum_that_does_not_compile(monkeypatch, tmp_path, cap
         (["f32:0"], "needs sizes above 0"),
         (["f32:4:XY"], "unknown option 'XY'"),
         (["--megabytes", "0"], "whole number above 0"),
+        (["--sweep", "9" * 30], "1,000,000 at most"),
         (["--csv", "/no/such/folder/x.csv"], "cannot write a file"),
     ],
 )
@@ -120,3 +127,40 @@ def test_a_lucky_turn_decides_a_long_call_but_not_a_quick_one():
 
     times = timing.time_in_turns({"a": scripted(4e-5), "b": scripted(5e-5), "long": scripted(1e-3)})
     assert times == pytest.approx({"a": 4e-5, "b": 5e-5, "long": 5e-4})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["f32:3", "--csv", "/dev/full"], "No space left on device"),
+        (["f32:3", "--csv", "/proc/version"], "Errno"),
+        (["f32:99999999"], "f32:99999999x99999999x99999999 needs"),
+        ([f"f32:3:batch={10**400}"], "Ask for smaller matrices"),
+        (["f32:3", "--megabytes", "1000000"], "timing the memory floor needs"),
+    ],
+)
+def test_what_cannot_be_done_is_one_line_and_no_traceback(arguments, message, capsys):
+    try:
+        status = main(["bench", *arguments])
+    except SystemExit as refusal:  # Only root gets as far as opening that file.
+        status, message = refusal.code, "cannot write a file"
+    assert status and message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("argument", ["doctor", "--version"])
+def test_a_closed_pipe_ends_it_quietly(argument):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-P", "-m", "jax_sbgemm", argument]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert "BrokenPipe" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"sbgemm {sb.__version__}\n"
+    assert (
+        sb.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    )

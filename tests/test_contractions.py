@@ -117,7 +117,7 @@ def test_no_transposed_copy_is_made(native, monkeypatch, f):
     skip_compilation(monkeypatch)
     x = jax.ShapeDtypeStruct((3, 3, 3), "complex64")
     text = jax.jit(functools.partial(f, route="kernel")).lower(x, x).as_text()
-    assert re.findall(r"= stablehlo\.(\w+)", text) == ["custom_call"]
+    assert re.findall(r"= stablehlo\.(\w+)", text) == ["custom_call", "optimization_barrier"]
 
 
 PAIRS = {

@@ -1,10 +1,13 @@
 """Derivatives, against closed forms and against finite differences of NumPy."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.experimental.jet import jet
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import operands, random
 
@@ -205,3 +208,38 @@ def test_a_zero_alpha_keeps_nan_out_of_its_own_gradient_alone(route):
     alpha = np.array([[2.0, 0, 3], [1, 1, 1]])
     gradient = jax.grad(lambda a: sb.gemm(a, b, alpha=alpha, route=route).sum())(a)
     assert_array_equal(gradient.ravel(), [14, np.nan])
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda x: sb.einsum(",->", x, x),
+        lambda x: sb.dot_general(x, x, (((), ()), ((), ()))),
+        lambda x: sb.gemm(np.ones(1), x * np.ones(1), alpha=x),
+        lambda x: sb.gemm(np.ones(0), np.ones(0), x, beta=x),
+    ],
+)
+def test_derivatives_at_a_python_number(square):
+    assert jax.hessian(square)(3.0) == jax.grad(jax.grad(square))(3.0) == 2
+    assert jax.jvp(jax.grad(square), (3.0,), (1.0,)) == (6, 2)
+    assert jax.vjp(square, 3.0)[1](1.0) == (6,)
+    assert jax.vmap(jax.jacfwd(jax.jacfwd(square)))(np.ones(2)).tolist() == [2, 2]
+
+
+def test_taylor_series_by_jet(route):
+    primals, *series = (
+        arguments("complex128", "NC", batches=[(5,), (), (), (5,), ()], seed=seed)
+        for seed in (0, 10, 20, 30)
+    )
+    primal, derivatives = jet(product(route, "NC"), primals, [*zip(*series, strict=True)])
+
+    def along_the_curve(t):
+        terms = zip(primals, *series, strict=True)
+        a, b, c, alpha, beta = (x + t * u + t**2 / 2 * v + t**3 / 6 * w for x, u, v, w in terms)
+        return oracle.gemm(a, b, c, alpha, beta, "NC").ravel()
+
+    # The result is a polynomial of degree 9 in t, so ten points fix it.
+    points = np.cos(np.pi * (np.arange(10) + 0.5) / 10)
+    coefficients = np.polynomial.polynomial.polyfit(points, [*map(along_the_curve, points)], 9)
+    for order, derivative in enumerate([primal, *derivatives]):
+        assert_allclose(derivative.ravel(), math.factorial(order) * coefficients[order], atol=1e-8)

@@ -1,8 +1,10 @@
 """What a long run meets: threads, many calls, a full GPU, and a restart."""
 
 import ctypes
+import functools
 import gc
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import HAS_GPU
+from jax.experimental import serialize_executable
 from oracle import assert_gemm, operands
 
 import jax_sbgemm as sb
@@ -148,19 +151,51 @@ for d in jax.jit(lambda a, b: [sb.gemm(a, b, route=r) for r in ("kernel", "cubla
 """
 
 
-def test_an_executable_from_jaxs_cache_runs_in_a_new_process_without_ours(tmp_path):
-    def events():
-        paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        settings = {
-            "PYTHONPATH": os.pathsep.join(paths),
-            "SBGEMM_CACHE_DIR": str(tmp_path / "ours"),
-        }
-        command = [sys.executable, "-P", "-c", RESTARTED, tmp_path]
-        return subprocess.check_output(command, env=os.environ | settings, text=True)
+def run_in_a_new_process(script, folder, *arguments):
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "SBGEMM_CACHE_DIR": str(folder / "ours")}
+    command = [sys.executable, "-P", "-c", script, folder, *arguments]
+    return subprocess.check_output(command, env=os.environ | settings, text=True)
 
+
+def test_an_executable_from_jaxs_cache_runs_in_a_new_process_without_ours(tmp_path):
+    events = functools.partial(run_in_a_new_process, RESTARTED, tmp_path)
     first = events()
     assert "cache_misses" in first and "cache_hits" not in first
     if HAS_GPU:
         shutil.rmtree(tmp_path / "ours")
     second = events()
     assert "cache_hits" in second and "cache_misses" not in second
+
+
+LOADING = """
+import pathlib, pickle, sys
+import jax, oracle
+import jax_sbgemm as sb
+from jax.experimental.serialize_executable import deserialize_and_load
+
+serialized, (a, b) = pickle.loads(pathlib.Path(sys.argv[1], "program").read_bytes())
+if sys.argv[2] == "register":
+    sb.register_handlers()
+try:
+    results = deserialize_and_load(*serialized, execution_devices=jax.devices()[:1])(a, b)
+except jax.errors.JaxRuntimeError as error:
+    sys.exit(print(error))
+for d in results[:2]:
+    oracle.assert_gemm(d, a, b)
+oracle.assert_geam(results[2], a, transpose="TN")
+print("right")
+"""
+
+
+@pytest.mark.gpu
+def test_a_serialized_executable_runs_once_the_handlers_are_registered(tmp_path):
+    def f(a, b):
+        products = (sb.gemm(a, b, route=route) for route in ("kernel", "cublas"))
+        return *products, sb.geam(a, transpose="TN", route="cublas")
+
+    arguments = operands("float32", 5, 6, 7, a_batch=(11,), b_batch=(11,))
+    serialized = serialize_executable.serialize(jax.jit(f).lower(*arguments).compile())
+    (tmp_path / "program").write_bytes(pickle.dumps((serialized, arguments)))
+    assert run_in_a_new_process(LOADING, tmp_path, "register") == "right\n"
+    assert "jax_sbgemm_" in run_in_a_new_process(LOADING, tmp_path, "do not")

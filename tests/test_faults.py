@@ -241,3 +241,26 @@ def test_a_dot_algorithm_spares_integers_and_imaginary_parts(route, algorithm):
 def test_a_number_as_c_with_jit_disabled():
     with jax.disable_jit():
         assert sb.gemm(np.ones(3), np.ones(3), 2.0, alpha=2) == 8
+
+
+INFINITE = np.full((2, 1, 1), np.inf, np.float32)
+
+
+@pytest.mark.parametrize("call", [concrete, traced])
+@pytest.mark.parametrize("scalar", [1, 2.0])
+def test_a_real_infinity_in_a_complex_sum_gets_no_nan(route, call, scalar):
+    real, complex_ = np.ones_like(INFINITE), np.full(INFINITE.shape, 1j, np.complex64)
+
+    def sums(x):
+        options = {"route": route, "transpose": "TN"}
+        return [
+            sb.gemm(INFINITE, real, complex_, alpha=x, **options),
+            sb.gemm(INFINITE, real, real, alpha=x, beta=1j, **options),
+            sb.gemm(complex_, real, INFINITE, beta=x, **options),
+            sb.geam(INFINITE, complex_, alpha=x, **options),
+            sb.geam(complex_, INFINITE, beta=x, **options),
+        ]
+
+    for d in call(sums, scalar):
+        assert_array_equal(np.real(d), INFINITE)
+        assert_array_equal(np.imag(d), real)

@@ -32,7 +32,7 @@ def lower(f, *arguments):
 
 def operations(lowered):
     names = re.findall(r"= \"?stablehlo\.(\w+)", lowered.as_text())
-    return [name for name in names if name != "constant"]
+    return [name for name in names if name not in ("constant", "optimization_barrier")]
 
 
 def check(f, arguments, lowered):

@@ -1,5 +1,7 @@
 """A call that does not fit its attributes is an error, never a stray write."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import jax
@@ -144,3 +146,58 @@ def test_cublas_ignores_what_d_held_when_beta_is_zero(record, fresh_caches, dtyp
     values = [a, b, nans, alpha, beta]
     call = record(sb.gemm, values, a, b, nans, alpha=2, beta=3, route="cublas")
     assert_gemm(call.run(), a, b, alpha=2)
+
+
+SQUARES = np.ones((3, 8, 8), np.float32)
+TWO = np.float32(2)
+
+
+@pytest.mark.parametrize(
+    ("function", "route", "values", "options"),
+    [
+        (sb.gemm, "kernel", [SQUARES, SQUARES], {}),
+        (sb.gemm, "cublas", [SQUARES, SQUARES], {}),
+        (sb.geam, "kernel", [SQUARES, SQUARES], {"transpose": "NT"}),
+        (sb.geam, "cublas", [SQUARES, SQUARES, TWO, TWO], {"alpha": 2, "beta": 2}),
+    ],
+)
+@pytest.mark.parametrize("overwritten", [0, 1])
+def test_a_result_over_an_operand_is_an_error(
+    record, fresh_caches, function, route, values, options, overwritten
+):
+    call = record(function, values, SQUARES, SQUARES, route=route, **options)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a result overlaps another buffer"):
+        replace(call, options={"input_output_aliases": {overwritten: 0}}).run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["kernel", "cublas"])
+def test_so_is_a_partial_overlap_that_xla_arranges(monkeypatch, fresh_caches, route):
+    monkeypatch.setattr(jax.lax, "optimization_barrier", lambda x: x)
+    shifted = jax.jit(lambda x: x.at[1:].set(sb.gemm(x[:-1], x[0], route=route)))
+    try:
+        result = np.asarray(shifted(np.ones((400_001, 8, 8), np.float32)))
+    except jax.errors.JaxRuntimeError as error:
+        assert "a result overlaps another buffer" in str(error)
+    else:
+        assert jax.__version_info__ < (0, 11, 2), "XLA no longer lays a result over an operand"
+        assert (result[1:] == 8).all()
+
+
+@pytest.mark.no_gpu
+def test_threads_wait_for_the_one_cublas_handle(native, emulator):
+    """Creating another would allocate, perhaps while a CUDA graph is being captured."""
+    created = ctypes.c_int.in_dll(ctypes.CDLL(emulator.stand_ins), "created_handles")
+    a, b = operands("float32", 64, 64, 64, a_batch=(4,))
+    devices = jax.devices()
+
+    def multiply(nth):
+        placed = jax.device_put((a, b), devices[nth % len(devices)])
+        return np.asarray(sb.gemm(*placed, route="cublas"))
+
+    multiply(0)
+    before = created.value
+    with ThreadPoolExecutor(8) as pool:
+        for d in pool.map(multiply, range(32)):
+            assert_gemm(d, a, b)
+    assert created.value == before <= 1

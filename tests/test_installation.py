@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import os
 import subprocess
 import sys
 import warnings
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from oracle import assert_gemm, operands
+from reader import ROOT
 
 import jax_sbgemm as sb
 from jax_sbgemm import _compat
@@ -42,8 +44,19 @@ MAY_IMPORT = {
     "_cuda": {"_plan", "_cache", "_compat", "jax"},
     "_routes": {"_plan", "_cuda", "_compat", "jax"},
     "_primitive": {"_plan", "_routes", "_cache", "_compat", "jax"},
-    "_api": {"_plan", "_routes", "_primitive", "_compat", "jax"},
-    "_cli": {"_plan", "_cuda", "_routes", "_api", "_cache", "_compat", "jax"},
+    "_rewrite": {"_plan", "_routes", "_primitive", "_compat", "jax"},
+    "_api": {"_plan", "_routes", "_primitive", "_rewrite", "_compat", "jax"},
+    "_cli": {
+        "_plan",
+        "_cuda",
+        "_routes",
+        "_rewrite",
+        "_api",
+        "_cache",
+        "_compat",
+        "__version__",
+        "jax",
+    },
 }
 
 
@@ -189,3 +202,56 @@ def test_the_driver_describes_the_gpu():
             known.shared_bytes,
             known.double_slowdown,
         )
+
+
+def test_no_private_name_of_jax_is_needed_to_import_or_to_multiply():
+    program = """
+import builtins, importlib, jax, numpy as np, warnings
+real_import, real_import_module = builtins.__import__, importlib.import_module
+
+def refusing_import(name, globals=None, *rest, **options):
+    if name.startswith("jax._src") and "jax_sbgemm" in (globals or {}).get("__name__", ""):
+        raise ImportError(name)
+    return real_import(name, globals, *rest, **options)
+
+builtins.__import__ = refusing_import
+importlib.import_module = lambda name, *rest: real_import_module(name.replace("._src", ".x"), *rest)
+import jax_sbgemm as sb
+a = np.ones((2, 2), np.float32)
+assert sb.gemm(a, a, precision="high").sum() == sb.matmul(a, a).sum() == 8
+assert sb.einsum(",->", 2.0, 3.0).weak_type
+with warnings.catch_warnings(record=True) as caught:
+    assert sb.accelerate(abs) is abs and "does not work" in str(caught[0].message)
+"""
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "extra"),
+    [
+        ("580.65.06, 9.0", "[cuda13]"),
+        ("590.44.01, 12.0", "[cuda13]"),
+        ("580.65.06, 7.5", "[cuda13]"),
+        ("580.65.06, 7.0", "[cuda12]"),
+        ("580.65.06, 9.0\n580.65.06, 7.0", "[cuda12]"),
+        ("570.124.06, 9.0", "[cuda12]"),
+        ("No devices were found", ""),
+    ],
+)
+def test_make_takes_the_cuda_that_the_driver_and_every_gpu_support(tmp_path, gpus, extra):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpus}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    command = ["make", "--dry-run", "demo", f"VENV={tmp_path}/venv", "PACKAGE=."]
+    settings = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert f"'.{extra}'" in subprocess.check_output(command, cwd=ROOT, env=settings, text=True)
+
+
+@pytest.mark.no_gpu
+def test_register_handlers_registers_every_target(gpu_machine, monkeypatch):
+    targets = []
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda name, *_, **__: targets.append(name))
+    sb.register_handlers()
+    assert not targets
+    monkeypatch.setattr(_compat, "cuda_devices", lambda: ["a GPU"])
+    sb.register_handlers()
+    assert targets == [runtime.KERNEL_TARGET, runtime.CUBLAS_TARGET, runtime.GEAM_TARGET]

@@ -98,7 +98,7 @@ def test_the_pages_are_not_moved(native, monkeypatch):
         return sb.strided_matrix_multiply_add(a, b, c, transpose="TN", route="kernel")
 
     text = jax.jit(f).lower(*[jax.ShapeDtypeStruct((3, 3, 50), "float32")] * 3).as_text()
-    assert re.findall(r"= stablehlo\.(\w+)", text) == ["custom_call"]
+    assert re.findall(r"= stablehlo\.(\w+)", text) == ["custom_call", "optimization_barrier"]
 
 
 def test_narrowing_doubles_warns_once():

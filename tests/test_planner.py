@@ -6,11 +6,13 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from variants import Variant
 
 import jax_sbgemm as sb
 from jax_sbgemm import _compat
 from jax_sbgemm._cli import cases
 from jax_sbgemm._plan.device import KNOWN_GPUS
+from jax_sbgemm._plan.tile_search import candidates
 
 
 def types(dtype, *shapes):
@@ -195,3 +197,20 @@ def test_a_short_innermost_batch_axis_has_a_tiling(dtype, target):
 def test_symbolic_shapes_go_to_xla():
     shape = jax.export.symbolic_shape("batch, 3, 3")
     assert routes(sb.gemm, *types("float32", shape, shape)) == ["xla"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_f32_is_widened_only_where_f64_keeps_up(dtype):
+    def widens(target):
+        formula = Variant(dtype, "xmk,xkn->xmn", "x2 m48 n48 k48").formula().with_types()
+        return any(each.engine.name == "double" for each in candidates(formula, KNOWN_GPUS[target]))
+
+    assert set(filter(widens, KNOWN_GPUS)) == {"sm_80", "sm_90"}
+
+
+@pytest.mark.parametrize("target", sorted(KNOWN_GPUS.keys() - {"sm_90"}))
+def test_on_an_unmeasured_gpu_the_libraries_get_what_is_bound_by_arithmetic(target):
+    for case in ("f32:512", "c64:512", "f64:512", "f32:373x533x242", "bf16:2048"):
+        assert route_of_case(f"{case}:batch=200", target) in ("cublas", "xla")
+    for case in ("c64:3", "f32:12", "i32:512"):
+        assert route_of_case(f"{case}:batch=200000", target) == "kernel"

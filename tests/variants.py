@@ -65,7 +65,10 @@ class Variant:
         if self.kernel is None:
             return best_tiling(formula, gpu)[0]
         ranked = finalists(candidates(formula, gpu), gpu, count=60)
-        fitting = (each for each in ranked if self.engine in (None, each.engine.name))
+        # A GPU with slower f64 is offered no engine that widens.
+        widens = self.engine == "double" and gpu.rates.double < gpu.rates.single
+        engine = "fma" if widens else self.engine
+        fitting = (each for each in ranked if engine in (None, each.engine.name))
         return next(each for each in fitting if each.block.kernel == self.kernel)
 
     def formulas(self):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
+import sys
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -10,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jax_sbgemm import _compat
-from jax_sbgemm._api import rerouting
+from jax_sbgemm._rewrite import hook
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -24,7 +27,8 @@ def accelerate(f: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
     outside `f` compiles as before. `accelerate` does not jit.
 
     Args:
-        f: Any callable. If it is a pytree, such as an Equinox module, so is the result.
+        f: Any callable. The result has its attributes, and its methods accelerated. If it is a
+            pytree, such as an Equinox module, or can be pickled, so is or can the result.
 
     Example:
         >>> import jax, jax.numpy as jnp, jax_sbgemm as sb
@@ -40,24 +44,77 @@ def accelerate(f: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
         raise TypeError(
             f"accelerate takes a function, got {type(f).__name__}. Call accelerate(f)(*args)."
         )
-    if obstacle := rerouting.install():
-        warnings.warn(
-            f"accelerate does not work with jax {jax.__version__} ({obstacle}), so the function "
-            "runs as it is. Upgrade jax-sbgemm, or call its matmul and einsum directly.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    if obstacle := hook.install():
+        _warn_of(obstacle)
         return f
-    if not jax.tree_util.all_leaves([f]):
-        return jax.tree_util.Partial(_call_tagged, f)
+    return _Function(f) if jax.tree_util.all_leaves([f]) else _Module(_call_tagged, f)
 
-    @functools.wraps(f, updated=())
-    def accelerated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return _call_tagged(f, *args, **kwargs)
 
-    return accelerated
+class _Function:
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self.__wrapped__ = f
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_tagged(self.__wrapped__, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return _attribute(name, lambda: self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return f"accelerate({self.__wrapped__!r})"
+
+    def __reduce__(self) -> Any:
+        """As a decorator's result it has taken its function's name, and is pickled by that."""
+        try:
+            if operator.attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self:
+                return self.__qualname__
+        except (AttributeError, KeyError):
+            pass
+        return accelerate, (self.__wrapped__,)
+
+
+@jax.tree_util.register_pytree_node_class
+class _Module(jax.tree_util.Partial):
+    def __getattr__(self, name: str) -> Any:
+        return _attribute(name, lambda: self.args[0])
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.args, self.keywords), self.func
+
+    @classmethod
+    def tree_unflatten(cls, func: Callable[..., Any], children: Any) -> _Module:
+        args, keywords = children
+        return cls(func, *args, **keywords)
+
+
+def _attribute(name: str, wrapped: Callable[[], Any]) -> Any:
+    """A private one could let JAX, or another library, reach past the wrapper."""
+    if name.startswith("_"):
+        raise AttributeError(f"an accelerated function has no attribute {name!r}")
+    value = getattr(f := wrapped(), name)
+    is_method = callable(value) and getattr(value, "__self__", None) is f
+    return accelerate(value) if is_method else value
 
 
 def _call_tagged(f: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    if hook.install():
+        return f(*args, **kwargs)
+    # A mere trace must not start the backends, and the check would.
+    if _compat.has_started():
+        _check_once()
     with _compat.tagging():
         return f(*args, **kwargs)
+
+
+@functools.cache
+def _check_once() -> None:
+    if obstacle := hook.obstacle():
+        _warn_of(obstacle)
+
+
+def _warn_of(obstacle: str) -> None:
+    warnings.warn(hook.remedy(obstacle), RuntimeWarning, stacklevel=3)

@@ -15,10 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sbgemm import _compat
-from jax_sbgemm._api import operands, options, rerouting
-from jax_sbgemm._api.dots import dot_formula
+from jax_sbgemm._api import operands, options
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._primitive import evaluate
+from jax_sbgemm._rewrite import hook
+from jax_sbgemm._rewrite.dots import dot_formula
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -128,7 +129,7 @@ def _parse(precision: Any, preferred: Any, out_sharding: OutSharding, route: Any
 
 def _folding() -> contextlib.AbstractContextManager:
     """A tagged product takes in the transposes, conjugates and broadcasts around it."""
-    return contextlib.nullcontext() if rerouting.install() else _compat.tagging()
+    return contextlib.nullcontext() if hook.install() else _compat.tagging()
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,16 @@ from jax.extend import core
 from tabulate import tabulate
 
 from jax_sbgemm import _compat
-from jax_sbgemm._api import rerouting
+from jax_sbgemm._api import operands
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.choice import Choice, choose, choose_pair
 from jax_sbgemm._plan.device import KNOWN_GPUS, Device
 from jax_sbgemm._plan.formula import Formula, Operand
 from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned
+from jax_sbgemm._rewrite import hook
+from jax_sbgemm._rewrite.dots import formula_of_dot, types
+from jax_sbgemm._rewrite.flattening import flatten, has_products
+from jax_sbgemm._rewrite.planning import DeviceOf, Product, plan_tagged_products
 from jax_sbgemm._routes import machine
 
 
@@ -87,7 +91,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
             avals = [operand.value.aval for operand in formula.operands]
             return partitioned(device, formula.with_values(avals))
 
-        return Plans(_plans(jaxpr, device_of))
+        return Plans(_Walk(device_of).plans(jaxpr, ends_in_memory=True))
 
     return plans
 
@@ -120,35 +124,72 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _native_order(leaf: Any) -> Any:
-    return np.asarray(leaf, leaf.dtype.newbyteorder("=")) if isinstance(leaf, np.ndarray) else leaf
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    operands.refuse_long_double("an argument", leaf.dtype)
+    return np.asarray(leaf, leaf.dtype.newbyteorder("="))
 
 
-def _plans(jaxpr: core.Jaxpr, device_of: rerouting.DeviceOf) -> Iterator[Plan]:
-    accelerated = rerouting.plan_tagged_products(jaxpr, device_of)
-    for nth, equation in enumerate(jaxpr.eqns):
-        if product := accelerated.get(nth):
-            yield _plan(rerouting.types(product.formula), product.choice)
-        elif equation.primitive is gemm_p:
-            bound = equation.params["formula"].with_values(equation.invars)
-            formula = rerouting.types(bound)
-            if formula.is_product or formula.is_geam:
-                yield _plan(formula, choose(formula, device_of(equation, bound)))
-        elif equation.primitive is pair_p:
-            yield from _plans_of_pair(equation, device_of)
-        for inner in _compat.inner_jaxprs(equation):
-            yield from _plans(inner, device_of)
+class _Walk:
+    """Visits each jaxpr once, however often it is called."""
 
+    def __init__(self, device_of: DeviceOf) -> None:
+        self._device_of = device_of
+        self._seen: dict[tuple[core.Jaxpr, bool], list[Plan]] = {}
+        self._failure = ""
 
-def _plans_of_pair(equation: core.JaxprEqn, device_of: rerouting.DeviceOf) -> Iterator[Plan]:
-    bound = pair.with_values(equation.params["formulas"], equation.invars)
-    formulas = [*map(rerouting.types, bound)]
-    if not equation.params["added"] and choose_pair(formulas, device_of(equation, bound[0])):
-        reason = "both gradients share one launch, which reads the cotangent once"
-        for formula in formulas:
-            yield _plan(formula, Choice("kernel", reason, ()))
-    else:
+    def plans(self, jaxpr: core.Jaxpr, ends_in_memory: bool = False) -> list[Plan]:
+        if (jaxpr, ends_in_memory) not in self._seen:
+            self._seen[jaxpr, ends_in_memory] = self._list(jaxpr, ends_in_memory)
+        return self._seen[jaxpr, ends_in_memory]
+
+    def _list(self, jaxpr: core.Jaxpr, ends_in_memory: bool) -> list[Plan]:
+        passed_on = ends_in_memory and hook.passes_ends_on(jaxpr)
+        jaxpr = flatten(jaxpr) if has_products(jaxpr) else jaxpr
+        plans, tagged = [], self._tagged_products(jaxpr, ends_in_memory)
+        for nth, equation in enumerate(jaxpr.eqns):
+            if product := tagged.get(nth):
+                plans.append(_plan(types(product.formula), product.choice))
+            elif equation.primitive is gemm_p:
+                bound = equation.params["formula"].with_values(equation.invars)
+                if (formula := types(bound)).is_product or formula.is_geam:
+                    plans.append(_plan(formula, choose(formula, self._device_of(equation, bound))))
+            elif equation.primitive is pair_p:
+                plans += self._of_pair(equation)
+            for inner in _compat.inner_jaxprs(equation):
+                plans += self.plans(inner, passed_on or equation.primitive is jax.lax.scan_p)
+        return plans
+
+    def _tagged_products(self, jaxpr: core.Jaxpr, ends_in_memory: bool) -> dict[int, Product]:
+        """Where lowering would rewrite nothing, the dots stay, and their plans say why."""
+        tagged = {nth: each for nth, each in enumerate(jaxpr.eqns) if _compat.is_tagged(each)}
+        if tagged and not self._failure and not self._obstacle:
+            try:
+                return plan_tagged_products(jaxpr, self._device_of, ends_in_memory)
+            except Exception as error:
+                self._failure = f"the rewrite failed with {error!r}"
+                hook.warn_of_failure(error)
+        return {
+            nth: Product(
+                formula_of_dot(each), Choice("xla", self._failure or self._obstacle, ()), None
+            )
+            for nth, each in tagged.items()
+            if each.primitive is jax.lax.dot_general_p
+        }
+
+    @functools.cached_property
+    def _obstacle(self) -> str:
+        return hook.remedy(obstacle) if (obstacle := hook.obstacle()) else ""
+
+    def _of_pair(self, equation: core.JaxprEqn) -> list[Plan]:
+        bound = pair.with_values(equation.params["formulas"], equation.invars)
+        formulas = [*map(types, bound)]
+        device = self._device_of(equation, bound[0])
+        if not equation.params["added"] and choose_pair(formulas, device):
+            reason = "both gradients share one launch, which reads the cotangent once"
+            return [_plan(formula, Choice("kernel", reason, ())) for formula in formulas]
         apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
-        yield from _plans(apart(*(each.aval for each in equation.invars)).jaxpr, device_of)
+        return self.plans(apart(*(each.aval for each in equation.invars)).jaxpr)
 
 
 def _plan(formula: Formula, choice: Choice) -> Plan:

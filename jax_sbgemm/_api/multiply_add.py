@@ -16,6 +16,7 @@ from jax_sbgemm._api.labelling import GeamLabelling, Labelling
 from jax_sbgemm._api.page_labelling import PageLabelling
 from jax_sbgemm._plan.formula import Formula, Operand, Term
 from jax_sbgemm._primitive import evaluate, evaluate_without_addend
+from jax_sbgemm._rewrite import hook
 
 Layout = type[Labelling] | type[PageLabelling]
 
@@ -26,7 +27,7 @@ class _Static(NamedTuple):
     precision: Any
     preferred: Any
     route: str
-    complex_scalars: bool = False
+    complex_scalars: tuple[str, ...] = ()  # Their names.
     alpha: scalars.Knowledge = "one"
     beta: scalars.Knowledge = "one"
 
@@ -89,12 +90,14 @@ def _gemm(
     beta: jax.Array | None,
     static: _Static,
 ) -> jax.Array:
+    # Only speed depends on it: see _rewrite/stacking.py.
+    hook.install()
     # With jit disabled, numbers arrive as they were given.
     a, b, c = jax.tree.map(jnp.asarray, (a, b, c))
     arrays = _named(static.layout, a, b, c)
     if from_geam := static.layout is GeamLabelling:
         operands.require_addable(arrays)
-    dtype = operands.result_dtype(arrays, static.preferred, static.complex_scalars)
+    dtype = operands.result_dtype(arrays, static.preferred, bool(static.complex_scalars))
     accumulator = operands.accumulator_dtype(arrays, dtype)
     if c is not None:
         operands.require_standard(dtype, static.layout.names[2])
@@ -105,7 +108,7 @@ def _gemm(
             return None
         value = lax.convert_element_type(value, accumulator)
         scalar = labelling.scalar(name, value, known == "nonzero")
-        return replace(scalar, real=scalar.nonzero and not static.complex_scalars)
+        return replace(scalar, real=name not in static.complex_scalars)
 
     terms = [Term(labelling.factors(), scale("alpha", alpha, static.alpha))]
     if c is not None:

@@ -22,7 +22,8 @@ def check_array(name: str, value: Any) -> Any:
     if isinstance(value, jax.Array):
         return value
     if not isinstance(value, NUMPY_OR_PYTHON):
-        if hasattr(value, "__jax_array__"):
+        refuse_ref(name, value)
+        if getattr(value, "__jax_array__", None):
             return value.__jax_array__()
         raise TypeError(
             f"{name} must be a JAX or NumPy array, got {type(value).__name__}. "
@@ -34,6 +35,7 @@ def check_array(name: str, value: Any) -> Any:
         return value
     refuse_mask(name, value)
     kind_rank(name, value.dtype)
+    refuse_long_double(name, value.dtype)
     array = np.asarray(value, value.dtype.newbyteorder("="))
     if is_narrowed_integer(array.dtype):
         check_fits(name, array, jax.dtypes.canonicalize_dtype(array.dtype))
@@ -43,6 +45,24 @@ def check_array(name: str, value: Any) -> Any:
 def refuse_mask(name: str, value: Any) -> None:
     if np.ma.isMaskedArray(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its `filled`.")
+
+
+def refuse_ref(name: str, value: Any) -> None:
+    is_traced = isinstance(value, jax.core.Tracer)
+    if (
+        isinstance(jax.typeof(value), jax.ref.AbstractRef)
+        if is_traced
+        else isinstance(value, jax.Ref)
+    ):
+        raise TypeError(f"{name} is a Ref, and must be an array. Read it with `[...]`.")
+
+
+def refuse_long_double(name: str, dtype: np.dtype) -> None:
+    if dtype.type in (np.longdouble, np.clongdouble):
+        raise TypeError(
+            f"{name} is a long double ({dtype.name}), and JAX has no such type. "
+            f"Use {'complex128' if dtypes.is_complex(dtype) else 'float64'}."
+        )
 
 
 def is_narrowed_integer(dtype: np.dtype) -> bool:
@@ -66,11 +86,13 @@ def kind_rank(name: str, dtype: Any) -> int:
 
 def parse_dtype(preferred: Any) -> np.dtype:
     try:
-        return np.dtype(preferred)
+        dtype = np.dtype(preferred)
     except (TypeError, ValueError):
         raise TypeError(
             f"preferred_element_type must be a dtype such as jnp.float32, got {preferred!r}."
         ) from None
+    refuse_long_double("preferred_element_type", dtype)
+    return dtype
 
 
 def result_dtype(arrays: Mapping[str, Any], preferred: Any, complex_scalars: bool) -> np.dtype:
@@ -114,8 +136,4 @@ def accumulator_dtype(arrays: Mapping[str, Any], result: np.dtype) -> np.dtype:
     if not jnp.issubdtype(result, jnp.inexact):
         return result
     types = map(jax.typeof, arrays.values())
-    present = [result, *(each.dtype for each in types if not each.weak_type)]
-    double = any(map(dtypes.is_double, present))
-    if dtypes.is_complex(result):
-        return np.dtype(np.complex128 if double else np.complex64)
-    return np.dtype(np.float64 if double else np.float32)
+    return dtypes.float_accumulator(result, (each.dtype for each in types if not each.weak_type))

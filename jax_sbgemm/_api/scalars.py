@@ -17,12 +17,12 @@ Knowledge = Literal["zero", "one", "nonzero", "unknown"]
 
 def convert_all(
     given: dict[str, Any], arrays: dict[str, Any], preferred: np.dtype | None
-) -> tuple[dict[str, Any], dict[str, Knowledge], bool]:
-    """The values that a program must read, what it may know of them, and if any is complex."""
+) -> tuple[dict[str, Any], dict[str, Knowledge], tuple[str, ...]]:
+    """The values that a program must read, what it may know of them, and which are complex."""
     for name, value in given.items():
         _check(name, value)
-    any_complex = any(map(_is_complex, given.values()))
-    result = operands.result_dtype(arrays, preferred, any_complex)
+    complex_ones = tuple(name for name, value in given.items() if _is_complex(value))
+    result = operands.result_dtype(arrays, preferred, bool(complex_ones))
     operands.require_standard(result, " or ".join(given))
     accumulator = operands.accumulator_dtype(arrays, result)
     present = (each.dtype for each in arrays.values() if isinstance(each, np.ndarray))
@@ -33,7 +33,7 @@ def convert_all(
         converted, known[name] = _convert(name, value, result, accumulator, narrowed)
         if known[name] != "one":
             values[name] = converted
-    return values, known, any_complex
+    return values, known, complex_ones
 
 
 def _check(name: str, value: Any) -> None:
@@ -41,6 +41,7 @@ def _check(name: str, value: Any) -> None:
         operands.kind_rank(name, value.dtype)
         operands.refuse_mask(name, value)
     elif not isinstance(value, int | float | complex):
+        operands.refuse_ref(name, value)
         raise TypeError(
             f"{name} must be a number or an array of numbers, got {type(value).__name__}. "
             "Convert it with jnp.asarray."

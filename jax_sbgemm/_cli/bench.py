@@ -26,6 +26,7 @@ from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 _COLUMNS = ("case", "batch", "floor_us", "route", *OURS, *PEERS, "wrong")
 _COMPILED_TOGETHER = 32
+_FLOOR_BYTES_PER_MOVED = 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def default_bytes() -> int:
 
 def run(chosen: Sequence[Case], moved_bytes: int, csv_path: Path | None) -> int:
     sized = [case.sized(moved_bytes) for case in chosen]
+    _check_room(sized, moved_bytes)
     measurements = []
     # Row by row, so that an interrupted run keeps what it has measured.
     with open(csv_path or os.devnull, "w", newline="", buffering=1) as file:
@@ -77,6 +79,19 @@ def run(chosen: Sequence[Case], moved_bytes: int, csv_path: Path | None) -> int:
     if failed:
         print(f"Wrong results at {', '.join(failed)}. Please report this.", file=sys.stderr)
     return int(bool(failed))
+
+
+def _check_room(sized: Sequence[Case], moved_bytes: int) -> None:
+    """XLA may abort on an array far too large, where it should raise."""
+    on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", on_host)
+    needs = {"timing the memory floor": _FLOOR_BYTES_PER_MOVED * moved_bytes}
+    for name, needed in (needs | {str(case): case.moved_bytes for case in sized}).items():
+        if needed > room:
+            raise MemoryError(
+                f"{name} needs {needed // 10**6:,} MB, and the device has {room // 10**6:,}. "
+                "Ask for smaller matrices, a smaller batch or fewer --megabytes."
+            )
 
 
 def _summary(measurements: Sequence[Measurement]) -> str:

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from jax_sbgemm import _cache, _compat
+from jax_sbgemm import __version__, _cache, _compat
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli import reference
 from jax_sbgemm._cuda import driver, runtime
 from jax_sbgemm._cuda.libraries import CudaError, Missing
 from jax_sbgemm._plan.choice import NATIVE_ROUTES, ROUTES
+from jax_sbgemm._rewrite import hook
 from jax_sbgemm._routes import machine
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
@@ -26,6 +27,7 @@ OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 def run() -> int:
     """Fails only for what is installed and broken."""
     checks: dict[str, Callable[[], str]] = {
+        "jax-sbgemm": lambda: __version__,
         "JAX": _jax,
         "native module": _native_module,
         "driver": _driver,
@@ -34,6 +36,7 @@ def run() -> int:
         "NVRTC": _nvrtc,
         "kernel cache": _kernel_cache,
         **{f"route {route}": functools.partial(_route, route) for route in ROUTES},
+        "accelerate": _accelerate,
     }
     rows = [(name, *_outcome(check)) for name, check in checks.items()]
     print(tabulate(rows, tablefmt="plain"))
@@ -109,3 +112,9 @@ def _route(route: Any) -> str:
     if not reference.agrees(result, a, b, c, **options):
         raise ArithmeticError("its result differs from NumPy's; please report this")
     return "agrees with NumPy"
+
+
+def _accelerate() -> str:
+    if obstacle := hook.obstacle():
+        raise RuntimeError(hook.remedy(obstacle))
+    return "rewrites a program as it is lowered"

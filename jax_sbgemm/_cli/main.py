@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
+from jax_sbgemm import __version__
 from jax_sbgemm._cli import bench, cases, demo, doctor, suites
+
+_LARGEST_OPTION = 1_000_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    try:
+        try:
+            return _run(_parser().parse_args(arguments))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        print(f"sbgemm: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+
+
+def _run(options: argparse.Namespace) -> int:
     # Leaves room for torch, and for whoever else is using the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax.config.update("jax_enable_x64", True)
@@ -31,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sbgemm", description="Batched matrix products for JAX.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="check the reference examples, and race jnp.matmul")
     commands.add_parser("doctor", help="say what is installed, and run each route once")
@@ -56,8 +78,10 @@ def _case(text: str) -> cases.Case:
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    if not text.isdecimal() or not 0 < int(text) <= _LARGEST_OPTION:
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number above 0, and {_LARGEST_OPTION:,} at most, got {text!r}"
+        )
     return int(text)
 
 

@@ -9,6 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 DRIVER = "libcuda.so.1"
+INSTALL_CUDA = (
+    "run `pip install '.[cuda13]'` in the checkout, or `'.[cuda12]'` for a driver older than 580 "
+    "or a GPU older than sm_75, such as a V100"
+)
 
 # Where NVIDIA's wheels put a library under `nvidia/`: by component for CUDA 12, by version since.
 _CUDA_12_FOLDERS = {"cublas": "cublas", "nvrtc": "cuda_nvrtc"}
@@ -34,9 +38,10 @@ def load(name: str, majors: Sequence[int]) -> ctypes.CDLL:
             return open_library(next(_wheel_files(name, major), soname))
         except Missing:
             continue
+    install = f"run `pip install '.[cuda{majors[0]}]'` in the checkout"
     raise Missing(
-        f"lib{name}.so.{majors[0]} was not found; run `pip install '.[cuda{majors[0]}]'` in the "
-        "checkout, or put the CUDA toolkit's libraries on LD_LIBRARY_PATH"
+        f"lib{name}.so.{majors[0]} was not found; {install if len(majors) == 1 else INSTALL_CUDA}; "
+        "or put the CUDA toolkit's libraries on LD_LIBRARY_PATH"
     )
 
 

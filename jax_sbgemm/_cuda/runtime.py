@@ -31,8 +31,7 @@ def gpu() -> Gpu:
     devices = _compat.cuda_devices()
     if not devices:
         raise libraries.Missing(
-            "JAX sees no NVIDIA GPU; if there is one, run `pip install '.[cuda13]'` in the "
-            "checkout (cuda12 for a driver older than 580)"
+            f"JAX sees no NVIDIA GPU; if there is one, {libraries.INSTALL_CUDA}"
         )
     return driver.describe_gpu(devices[0].local_hardware_id)
 

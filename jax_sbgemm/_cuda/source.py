@@ -117,6 +117,7 @@ def _operand(launch: Launch, nth: int, role: str) -> str:
             "borrowed": layout.borrowed,
             "conjugate": buffer.conjugate and dtypes.is_complex(buffer.dtype),
             "nonzero": buffer.nonzero,
+            "real": buffer.real and dtypes.is_complex(buffer.dtype),
         }
     values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())
     layout_line = f"static constexpr Layout layout = {{{values}}};"

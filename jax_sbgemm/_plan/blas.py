@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,6 +69,7 @@ def fit(formula: Formula) -> BlasCall:
         and formula.extent(labels) == formula.extent(formula.labels)
         and formula.dtype in (operand_dtype, formula.accumulator)
         and (formula.addend is None or _is_exact_in(formula.addend.factors[0], formula))
+        and not has_real_array(formula.terms[1:], formula)
     )
     return BlasCall(
         (row, column, depth, *batch),
@@ -78,6 +80,12 @@ def fit(formula: Formula) -> BlasCall:
         formula.dtype if complete else formula.accumulator,
         complete,
     )
+
+
+def has_real_array(terms: Sequence[Term], formula: Formula) -> bool:
+    """In a complex sum. cuBLAS would scale it as a complex one, and turn Inf into Inf + NaN i."""
+    real = (not dtypes.is_complex(term.factors[0].value.dtype) for term in terms)
+    return dtypes.is_complex(formula.accumulator) and any(real)
 
 
 def _is_exact_in(c: Operand, formula: Formula) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from jax_sbgemm._plan import cpu, dtypes, geam_tiling, pairing, partition, precision, route_cost
 from jax_sbgemm._plan.device import Device, Gpu
@@ -32,8 +33,10 @@ class Choice:
     reason: str
     others: tuple[tuple[str, str], ...]  # Each other route, and why it was not taken.
     lead: float = math.inf  # The estimated time of a plain dot over its own, on a GPU.
+    seconds: float | None = None  # Its own estimated time, if that is what decided.
 
 
+@lru_cache(maxsize=4096)
 def choose(formula: Formula, device: Device) -> Choice:
     """Plans a formula of types. A named route that cannot run raises NotImplementedError."""
     refusals = {route: _refusal(route, formula, device) for route in ROUTES}
@@ -45,7 +48,7 @@ def choose(formula: Formula, device: Device) -> Choice:
             )
         reason = "asked for by name" + _detail(formula.route, formula, device)
         return _choice(formula.route, reason, refusals, "not asked for")
-    if _is_symbolic(formula):
+    if is_symbolic(formula):
         return _choice("xla", "the shapes are symbolic", refusals, "needs known shapes")
     if has_addition(formula):
         return _choose_for_geam(formula, device, refusals)
@@ -70,7 +73,7 @@ def choose(formula: Formula, device: Device) -> Choice:
     # XLA fuses a product with a vector. Any other dot stands alone, as a kernel would.
     if best != "kernel" or min(find_geometry(formula).mnk) == 1:
         dot = min(dot, seconds["xla"])
-    return replace(choice, lead=dot / seconds[best])
+    return replace(choice, lead=dot / seconds[best], seconds=seconds[best])
 
 
 def choose_pair(formulas: Sequence[Formula], device: Device) -> Launch | None:
@@ -128,7 +131,7 @@ def _noun(formula: Formula) -> str:
     return "sum" if formula.is_geam else "product"
 
 
-def _is_symbolic(formula: Formula) -> bool:
+def is_symbolic(formula: Formula) -> bool:
     return any(not isinstance(size, int) for size in formula.sizes.values())
 
 
@@ -146,7 +149,7 @@ def _refusal(route: str, formula: Formula, device: Device) -> str:
             return reason
         if device.gpu is None:
             return f"it needs an NVIDIA GPU, and the platform is {device.platform}"
-        if _is_symbolic(formula):
+        if is_symbolic(formula):
             return "it needs known shapes"
     for operand in (*formula.operands, formula.result):
         if not dtypes.is_standard(operand.value.dtype):
@@ -185,6 +188,8 @@ def _objection(route: str, formula: Formula, device: Device) -> str:
         return f"the platform is {device.platform}"
     if route in NATIVE_ROUTES and (reason := partition.objection(formula, device.partition)):
         return reason
+    if route == "kernel" and _is_unproven(formula, device.gpu):
+        return "it is bound by arithmetic, on a kind of GPU where the kernels have not been timed"
     if route == "cublas" and formula.labels_spread_by_weight:
         return "it would copy a broadcast operand out to apply alpha"
     if route == "cublas" and _has_one_sided_sum(formula):
@@ -192,6 +197,13 @@ def _objection(route: str, formula: Formula, device: Device) -> str:
     if route == "fused":
         return _fused_objection(formula, device)
     return ""
+
+
+def _is_unproven(formula: Formula, gpu: Gpu | None) -> bool:
+    """A weighted sum stays with the kernel, as a library would need its factors copied."""
+    if gpu is None or gpu.is_measured or not formula.is_product or formula.is_weighted:
+        return False
+    return route_cost.suits_libraries(formula, gpu)
 
 
 def _fused_objection(formula: Formula, device: Device) -> str:

@@ -1,5 +1,7 @@
 """The element types of the contract."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 SHORT_NAMES = {
@@ -36,3 +38,11 @@ def is_integer(dtype: np.dtype) -> bool:
 
 def is_complex(dtype: np.dtype) -> bool:
     return dtype.kind == "c"
+
+
+def float_accumulator(result: np.dtype, operands: Iterable[np.dtype]) -> np.dtype:
+    """The widest type present, and f32 at least."""
+    double = any(map(is_double, (result, *operands)))
+    if is_complex(result):
+        return np.dtype(np.complex128 if double else np.complex64)
+    return np.dtype(np.float64 if double else np.float32)

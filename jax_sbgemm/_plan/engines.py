@@ -45,7 +45,10 @@ def _tensor_engine(call: Call, gpu: Gpu) -> str | None:
         tf32 = a.name == "float32" and precision.permits_tf32(formula)
         if tf32 or dtypes.is_half(a):
             return "float"
-    return "double" if gpu.double_slowdown <= 2 else None
+    if dtypes.is_double(formula.accumulator):
+        return "double" if gpu.double_slowdown <= 2 else None
+    # Widening pays only where f64 on the tensor cores keeps up with the f32 units.
+    return "double" if gpu.rates.double >= gpu.rates.single else None
 
 
 def _tensor_engines(name: str, block: Block, layouts: dict[str, Layout]) -> Iterator[Engine]:

@@ -62,6 +62,7 @@ class GeamCall(Call):
                 tuple(self.geometry.stride(operand, axis) for axis in self.axes),
                 operand.conjugate,
                 operand.nonzero,
+                operand.real,
             )
             for role, operand in [*roles, ("D", formula.result)]
         }

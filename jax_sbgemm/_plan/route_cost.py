@@ -1,4 +1,4 @@
-"""Estimates each route's time on a GPU. The rates are an H100's, scaled by multiprocessors."""
+"""Estimates each route's time on a GPU. The rates are an H100's, scaled by each GPU's peak."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from jax_sbgemm._plan.device import KNOWN_GPUS, Gpu
 from jax_sbgemm._plan.formula import Formula, Operand
 from jax_sbgemm._plan.geometry import Geometry, find_geometry, long_labels, orient
 from jax_sbgemm._plan.tile_search import best_tiling
-from jax_sbgemm._plan.tiling import ceil_divide
+from jax_sbgemm._plan.tiling import ceil_divide, round_up
 
 _H100 = KNOWN_GPUS["sm_90"]
 
@@ -20,6 +20,7 @@ _LIBRARY_LAUNCH, _LIBRARY_TILE = 3.5e-6, 2.5e-9
 _CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 _HOST_LAUNCH = 2e-6
 _TIE = 1e-7
+_TRITON_BLOCK = 6e-10  # However small its matrix.
 
 # Real multiply-adds a second. The tensor cores need rows that start on 16 bytes for their best.
 _FUSED_RATE = 3e12
@@ -31,6 +32,7 @@ _TF32_RATE, _MISALIGNED_TF32_RATE = 1.7e14, 4.2e13
 
 # The libraries work in tiles, and starting and finishing one takes as long as this much more k.
 _TILE, _DEPTH_OF_OVERHEAD = 64, 32
+_TRITON_TILE = 32
 
 # Times the memory floor, at best.
 _FUSED_TRAFFIC, _LIBRARY_TRAFFIC = 1.15, 1.04
@@ -104,7 +106,7 @@ def _is_one_loop(geometry: Geometry) -> bool:
 def _fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
     length = formula.extent(formula.summed)
     steps = length + _TERMS_OF_A_WARP_SUM * (length > _LONGEST_THREAD_SUM)
-    computing = formula.extent(formula.labels) * steps / _FUSED_RATE / _speed(formula, gpu)
+    computing = formula.extent(formula.labels) * steps / _loop_rate(formula, gpu)
     waiting = _FUSED_LAUNCH + _FUSED_STEP * min(length, _LONGEST_THREAD_SUM)
     return waiting + slowdown * (_FUSED_TRAFFIC * _floor(formula, gpu) + computing)
 
@@ -136,29 +138,67 @@ def bare_library_seconds(formula: Formula, gpu: Gpu | None) -> float:
         ceil_divide(x, _TILE) * ceil_divide(y, narrow) for x, y in ((m, n), (n, m))
     )
     padded = tiles * _TILE * narrow * (k * geometry.extent(*geometry.summed) + _DEPTH_OF_OVERHEAD)
-    computing = max(padded / _library_rate(formula) / _speed(formula, gpu), tiles * _LIBRARY_TILE)
+    computing = max(padded / _library_rate(formula, gpu), tiles * _LIBRARY_TILE)
     if dtypes.is_integer(formula.accumulator):
         # No library takes integers, so XLA loops.
         computing = max(computing, _serial_seconds(geometry))
     return _LIBRARY_LAUNCH + (computing**4 + (_LIBRARY_TRAFFIC * _floor(formula, gpu)) ** 4) ** 0.25
 
 
+def least_dot_seconds(formula: Formula, gpu: Gpu, is_loop: bool) -> float:
+    """The best that XLA's own dot is seen to do: as a fused loop, by Triton or by cuBLAS."""
+    formula = orient(formula)
+    geometry, floor = find_geometry(formula), _floor(formula, gpu)
+    m, n, k = geometry.mnk
+    computing = formula.term_count / (_loop_rate if is_loop else _library_rate)(formula, gpu)
+    if dtypes.is_complex(formula.accumulator) and not is_loop:
+        seconds = bare_library_seconds(formula, gpu) - _LIBRARY_LAUNCH
+    elif not is_loop:
+        tiles = ceil_divide(m, _TRITON_TILE) * ceil_divide(n, _TRITON_TILE)
+        seconds = max(floor, computing, tiles * geometry.extent(*geometry.batch) * _TRITON_BLOCK)
+    else:
+        # Only a product with a vector hides its arithmetic behind the memory.
+        seconds = floor + computing if min(m, n, k) > 1 else max(floor, computing)
+    arrays = zip("ABD", (*formula.terms[0].factors, formula.result), strict=True)
+    transposed = _transposed_by_xla(formula)
+    copies = (round_trip_seconds(_bytes(each), gpu) for role, each in arrays if role in transposed)
+    return _FUSED_LAUNCH + seconds + sum(copies)
+
+
+def round_trip_seconds(size: int, gpu: Gpu) -> float:
+    """Of a further launch that writes so many bytes, which are then read again."""
+    return _HOST_LAUNCH + 2 * size / gpu.bandwidth
+
+
 def _floor(formula: Formula, gpu: Gpu) -> float:
     return _bytes(*formula.operands, formula.result) / gpu.bandwidth
 
 
-def _speed(formula: Formula, gpu: Gpu) -> float:
-    """Relative to an H100 on real numbers."""
-    speed = gpu.multiprocessors * gpu.clock / (_H100.multiprocessors * _H100.clock)
-    speed /= 4 if dtypes.is_complex(formula.accumulator) else 1
-    return speed / (gpu.double_slowdown / 2 if dtypes.is_double(formula.accumulator) else 1)
+def suits_libraries(formula: Formula, gpu: Gpu) -> bool:
+    """Whether its arithmetic outlasts its traffic, and fills at least half of their tiles."""
+    m, n, _ = find_geometry(formula := orient(formula)).mnk
+    filled = m * n / (round_up(m, _TILE) * round_up(n, _TILE))
+    computing = formula.term_count / _library_rate(formula, gpu)
+    is_float = not dtypes.is_integer(formula.accumulator)
+    return is_float and filled >= 0.5 and computing > _floor(formula, gpu)
+
+
+def _speed(formula: Formula, gpu: Gpu, unit: str) -> float:
+    """Of one of `Rates`, relative to an H100 on real numbers."""
+    own, of_h100 = (x.multiprocessors * x.clock * getattr(x.rates, unit) for x in (gpu, _H100))
+    return own / of_h100 / (4 if dtypes.is_complex(formula.accumulator) else 1)
+
+
+def _loop_rate(formula: Formula, gpu: Gpu) -> float:
+    slowdown = gpu.double_slowdown / 2 if dtypes.is_double(formula.accumulator) else 1
+    return _FUSED_RATE * _speed(formula, gpu, "single") / slowdown
 
 
 def _bytes(*operands: Operand) -> int:
     return sum(math.prod(each.value.shape) * each.value.dtype.itemsize for each in operands)
 
 
-def _library_rate(formula: Formula) -> float:
+def _library_rate(formula: Formula, gpu: Gpu) -> float:
     factors = formula.terms[0].factors
     aligned = all(
         each.value.shape[-1] * each.value.dtype.itemsize % 16 == 0
@@ -166,14 +206,16 @@ def _library_rate(formula: Formula) -> float:
         if each.labels
     )
     if dtypes.is_integer(formula.accumulator):
-        return _INTEGER_RATE
-    if dtypes.is_double(formula.accumulator):
-        return _DOUBLE_RATE if aligned else _MISALIGNED_DOUBLE_RATE
-    if all(dtypes.is_half(factor.value.dtype) for factor in factors):
-        return _HALF_RATE if aligned else _MISALIGNED_HALF_RATE
-    if precision.permits_tf32(formula):
-        return _TF32_RATE if aligned else _MISALIGNED_TF32_RATE
-    return _SINGLE_RATE if aligned else _MISALIGNED_SINGLE_RATE
+        unit, rate = "single", _INTEGER_RATE
+    elif dtypes.is_double(formula.accumulator):
+        unit, rate = "double", _DOUBLE_RATE if aligned else _MISALIGNED_DOUBLE_RATE
+    elif all(dtypes.is_half(factor.value.dtype) for factor in factors):
+        unit, rate = "half", _HALF_RATE if aligned else _MISALIGNED_HALF_RATE
+    elif precision.permits_tf32(formula):
+        unit, rate = "half", _TF32_RATE if aligned else _MISALIGNED_TF32_RATE
+    else:
+        unit, rate = "single", _SINGLE_RATE if aligned else _MISALIGNED_SINGLE_RATE
+    return rate * _speed(formula, gpu, unit)
 
 
 def _extra_work(route: str, formula: Formula) -> tuple[int, float]:

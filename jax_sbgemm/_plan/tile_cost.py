@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.banks import accesses, share_of_accesses, share_of_tasks, wavefronts
-from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._plan.device import KNOWN_GPUS, Gpu
 from jax_sbgemm._plan.occupancy import RESERVED_SHARED_BYTES, SCHEDULERS
 from jax_sbgemm._plan.staging import pieces, split_sectors
 from jax_sbgemm._plan.tiling import (
@@ -90,6 +90,7 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
+_FITTED_RATES = KNOWN_GPUS["sm_90"].rates
 
 
 @dataclass
@@ -265,22 +266,26 @@ def _arithmetic(tiling: Tiling, gpu: Gpu, costs: Costs) -> _Work:
     real_products = 4 if dtypes.is_complex(accumulator) else 1
     if name == "fma":
         count = rows.held * columns.held * depths.held * real_products
-        each = costs.fma
+        slowdown = _FITTED_RATES.single / gpu.rates.single
+        each = costs.fma * slowdown
         if dtypes.is_integer(accumulator):
             count, each = count * (4 if accumulator.itemsize == 8 else 1), costs.integer_fma
         elif dtypes.is_double(accumulator):
-            each = costs.double_fma * gpu.double_slowdown / 2
+            each = costs.double_fma * slowdown * gpu.double_slowdown / 2
         unpacking = elements if min(a_bytes, b_bytes) < 4 else 0
         return _Work(count + unpacking, arithmetic=count * each)
 
     count = rows.held // 2 * columns.held * real_products
     if name == "double":
         widening = 0 if dtypes.is_double(accumulator) else elements * math.isqrt(real_products)
-        return _Work(count + costs.widening * widening, arithmetic=count * costs.double_mma)
+        each = costs.double_mma * _FITTED_RATES.double / gpu.rates.double
+        return _Work(count + costs.widening * widening, arithmetic=count * each)
     if name == "limb":
         places = formula.dtype.itemsize
         count *= sum(p + q < places for p in range(a_bytes) for q in range(b_bytes))
     each = costs.limb_mma * (depths.held / 8) ** costs.half_step if name == "limb" else costs.mma
+    # The kernels use the older instructions, which no later GPU is known to run faster.
+    each *= max(1, _FITTED_RATES.half / gpu.rates.half)
     packing = elements * max(a_bytes, b_bytes) / (2 if name == "limb" else 4)
     issued = packing * (costs.limb_packing if name == "limb" else 1)
     return _Work(count + issued, arithmetic=max(count * each, packing * costs.packing))

@@ -40,6 +40,7 @@ class Buffer(NamedTuple):
     strides: tuple[int, ...]
     conjugate: bool
     nonzero: bool = False
+    real: bool = False
 
     def bytes_within(self, sizes: Sequence[int]) -> int:
         """Of a part with these sizes along the axes. An axis that it lacks adds nothing."""
@@ -94,7 +95,7 @@ class Call:
                 strides = [self.geometry.stride(operand, axis) for axis in self.axes]
                 if role == "D" and self.split:
                     strides[PART] = formula.extent(formula.labels)
-                flags = operand.conjugate, operand.nonzero
+                flags = operand.conjugate, operand.nonzero, operand.real
                 buffers[role] = Buffer(operand.value.dtype, tuple(strides), *flags)
         return buffers
 

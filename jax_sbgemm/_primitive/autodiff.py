@@ -15,11 +15,12 @@ from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, unique, within
 from jax_sbgemm._plan.pairing import may_pair_gradients
 from jax_sbgemm._primitive import pair
-from jax_sbgemm._primitive.core import as_type, evaluate, gemm_p, widened
+from jax_sbgemm._primitive.core import as_array, as_type, evaluate, gemm_p, widened
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) -> tuple[Any, Any]:
     """d(s a b) = s da b + s a db + ds a b, each added to the last as the primitive's C."""
+    primals, tangents = [*map(as_array, primals)], [*map(as_array, tangents)]
     result = gemm_p.bind(*primals, formula=formula)
     aval = jax.typeof(result).to_tangent_aval()
     formula = formula.with_values(primals)
@@ -72,14 +73,14 @@ def _pairs_gradients(formula: Formula, tangents: Sequence[Any]) -> bool:
 def transpose(cotangent: Any, *values: Any, formula: Formula) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(values)
-    formula = formula.with_values(values)
-    return _pull_back_terms(formula, formula.terms, Operand(cotangent, formula.labels))
+    formula = formula.with_values(map(as_array, values))
+    return _pull_back_terms(formula, formula.terms, Operand(as_array(cotangent), formula.labels))
 
 
 def transpose_pair(
     cotangents: Sequence[Any], *values: Any, formulas: Sequence[Formula], added: bool
 ) -> list[Any]:
-    first, second = pair.with_values(formulas, values)
+    first, second = pair.with_values(formulas, [*map(as_array, values)])
     da, db = first.operands[0], second.operands[1]
     both = added and ad.is_undefined_primal(da.value) and ad.is_undefined_primal(db.value)
     if not both or isinstance(cotangents[0], ad.Zero):

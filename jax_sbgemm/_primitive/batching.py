@@ -8,7 +8,7 @@ from dataclasses import replace
 import jax
 
 from jax_sbgemm._plan.formula import Formula, Operand
-from jax_sbgemm._primitive.core import evaluate
+from jax_sbgemm._primitive.core import as_array, evaluate
 
 
 def batch(
@@ -21,5 +21,6 @@ def batch(
             return operand
         return replace(operand, labels=operand.labels[:axis] + label + operand.labels[axis:])
 
-    mapped = formula.with_operands(map(relabel, formula.operands, axes)).with_values(values)
+    mapped = formula.with_operands(map(relabel, formula.operands, axes))
+    mapped = mapped.with_values(map(as_array, values))
     return evaluate(replace(mapped, labels=label + formula.labels)), 0

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
@@ -14,15 +16,20 @@ from jax.interpreters import xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sbgemm import _compat
-from jax_sbgemm._plan.formula import Formula, Operand, within, without
+from jax_sbgemm._plan import dtypes
+from jax_sbgemm._plan.formula import Formula, Operand, Term, within, without
 from jax_sbgemm._primitive.shapes import abstract_eval
 
 gemm_p = Primitive("sbgemm")
 gemm_p.def_impl(partial(xla.apply_primitive, gemm_p))
+# Takes its place, at lowering, where the result goes only into a scan's stacked output.
+stacked_gemm_p = Primitive("sbgemm_stacked")
 
 
 def evaluate(formula: Formula) -> jax.Array:
     """Binds a formula of arrays. Each of the result's labels must be some operand's."""
+    if _has_real_product(formula):
+        formula = _with_product_apart(formula)
     first = formula.terms[0]
     if formula.summed and not formula.is_product:
         # As a product with 1, a plain sum gets the native routes' fixed order.
@@ -36,6 +43,25 @@ def evaluate(formula: Formula) -> jax.Array:
     return gemm_p.bind(*values, formula=formula.with_values([None] * len(values)))
 
 
+def _has_real_product(formula: Formula) -> bool:
+    """In a complex sum, where the imaginary 0 given to each factor would turn Inf into NaN."""
+    real = not any(dtypes.is_complex(factor.value.dtype) for factor in formula.terms[0].factors)
+    return formula.is_product and real and dtypes.is_complex(formula.accumulator)
+
+
+def _with_product_apart(formula: Formula) -> Formula:
+    """Multiplies in real numbers first. A complex scale that varies within the sum forbids that."""
+    (a, b), scale = formula.terms[0].factors, formula.terms[0].scale
+    # An empty sum is 0, whatever scales it.
+    if (scale and within(scale.labels, formula.summed)) or formula.extent(formula.summed) == 0:
+        return formula
+    dtype = np.finfo(formula.accumulator).dtype
+    labels = within(formula.labels, a.labels + b.labels)
+    real = replace(formula, terms=(Term((a, b)),), labels=labels, dtype=dtype, accumulator=dtype)
+    scaled = Term((Operand(evaluate(real), labels),), scale)
+    return replace(formula, terms=(scaled, *formula.terms[1:]))
+
+
 def evaluate_without_addend(formula: Formula) -> jax.Array:
     """For a beta known to be 0: C is not read, but still shapes and shards the result."""
     avals = [jax.typeof(operand.value) for operand in formula.operands]
@@ -43,6 +69,11 @@ def evaluate_without_addend(formula: Formula) -> jax.Array:
     product = evaluate(replace(widened(formula, labels), terms=formula.terms[:1], labels=labels))
     product = vary(product, frozenset().union(*map(_compat.varying_axes, avals)))
     return as_type(Operand(product, labels), formula.labels, abstract_eval(*avals, formula=formula))
+
+
+def as_array(value: Any) -> Any:
+    """JAX may hand a rule a Python number, which has no shape."""
+    return jnp.asarray(value) if isinstance(value, int | float | complex) else value
 
 
 def widened(formula: Formula, labels: str) -> Formula:

@@ -18,10 +18,14 @@ from jax_sbgemm._routes import dispatch, machine
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext, *operands: Any, formula: Formula, platform: str
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    formula: Formula,
+    platform: str,
+    stacked: bool = False,
 ) -> Sequence[Any]:
     typed = formula.with_values(ctx.avals_in)
-    device = device_for(ctx.module_context, typed, platform)
+    device = replace(device_for(ctx.module_context, typed, platform), stacks_result=stacked)
     if device.partition and per_shard.takes(typed):
         route = choose(typed.with_types(), device).route
         if route in NATIVE_ROUTES:

@@ -18,7 +18,7 @@ from jax.interpreters import ad, xla
 
 from jax_sbgemm._plan.formula import Formula, Operand, Term
 from jax_sbgemm._primitive import shapes
-from jax_sbgemm._primitive.core import evaluate, gemm_p
+from jax_sbgemm._primitive.core import as_array, evaluate, gemm_p
 
 pair_p = Primitive("sbgemm_pair")
 pair_p.multiple_results = True
@@ -39,7 +39,7 @@ def with_values(formulas: Sequence[Formula], values: Sequence[Any]) -> list[Form
 
 
 def take_apart(*values: Any, formulas: Sequence[Formula], added: bool) -> list[jax.Array]:
-    first, second = with_values(formulas, values)
+    first, second = with_values(formulas, [*map(as_array, values)])
     if not added:
         return [evaluate(first), evaluate(second)]
     addend = Term((Operand(evaluate(first), first.labels),))

@@ -12,6 +12,7 @@ from jax_sbgemm._plan.device import Device, Gpu
 from jax_sbgemm._plan.formula import Formula, Operand
 from jax_sbgemm._plan.geometry import axis_of_dimension, long_labels, orient
 from jax_sbgemm._routes import elementwise
+from jax_sbgemm._routes.aliasing import guard_overwritten, guard_result
 
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 
@@ -29,7 +30,8 @@ def apply(formula: Formula, device: Device) -> jax.Array:
     operands = [a.value, b.value]
     addend = formula.addend if call.complete else None
     if addend:
-        operands.append(_arrange(formula, addend.factors[0], call.labels, call.dtype).value)
+        c = _arrange(formula, addend.factors[0], call.labels, call.dtype)
+        operands.append(guard_overwritten(c.value))
     if call.complete and any(term.scale for term in formula.terms):
         operands.append(_scalar(formula, formula.terms[0].scale, otherwise=1))
         operands.append(
@@ -50,6 +52,8 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         compute_type=np.int32(_compute_type(formula)),
         has_c=bool(addend),
     )
+    # With a C, D lies where that does, and cannot be written straight into a stack.
+    result = guard_result(result, replace(device, stacks_result=False) if addend else device)
     if call.complete:
         return elementwise.align(result, call.labels, formula.labels)
     return elementwise.finish_product(formula, result, call.labels)

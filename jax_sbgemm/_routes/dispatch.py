@@ -11,6 +11,7 @@ from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import orient
 from jax_sbgemm._plan.pairing import leader_first
 from jax_sbgemm._routes import cublas, elementwise, fused, geam, kernel, machine, xla
+from jax_sbgemm._routes.aliasing import guard_result
 
 _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply, "fused": fused.apply}
 
@@ -38,7 +39,7 @@ def compute_pair(formulas: Sequence[Formula], device: Device) -> list[jax.Array]
         try:
             ordered = [orient(formulas[nth]) for nth in order]
             results = kernel.run_together(ordered, launch, device.gpu)
-            return [results[order.index(nth)] for nth in (0, 1)]
+            return [guard_result(results[order.index(nth)], device) for nth in (0, 1)]
         except CudaError as error:
             machine.lose("kernel", error)
             device = device.lacking("kernel", str(error))

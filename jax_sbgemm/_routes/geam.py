@@ -7,22 +7,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sbgemm._cuda import runtime
-from jax_sbgemm._plan import blas, geam_tiling
+from jax_sbgemm._plan import blas, dtypes, geam_tiling
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula, Operand, Term, within, without
 from jax_sbgemm._plan.geometry import axis_of_dimension, find_axes, long_labels
 from jax_sbgemm._routes import elementwise, kernel
+from jax_sbgemm._routes.aliasing import guard_result
 
 
 def apply(formula: Formula, route: str, device: Device) -> jax.Array:
     assert device.gpu
+    if route == "cublas" and blas.has_real_array(formula.terms, formula):
+        return _term_by_term(formula, device)
     if route == "cublas":
-        return _by_cublas(formula)
+        return _by_cublas(formula, device)
     tiling = geam_tiling.best_tiling(formula.with_types(), device.gpu)
-    return kernel.run(formula, tiling, device.gpu)
+    return guard_result(kernel.run(formula, tiling, device.gpu), device)
 
 
-def _by_cublas(formula: Formula) -> jax.Array:
+def _term_by_term(formula: Formula, device: Device) -> jax.Array:
+    """cuBLAS applies each op, in real numbers where it can, and XLA scales and adds."""
+
+    def after_op(term: Term) -> Term:
+        (array,), dtype = term.factors, formula.accumulator
+        dtype = dtype if dtypes.is_complex(array.value.dtype) else np.finfo(dtype).dtype
+        labels = within(formula.labels, array.labels)
+        alone = Formula((Term((array,)),), labels, dtype, dtype)
+        return Term((Operand(_by_cublas(alone, device), labels),), term.scale)
+
+    return elementwise.finish(formula, None, tuple(map(after_op, formula.terms)))
+
+
+def _by_cublas(formula: Formula, device: Device) -> jax.Array:
     # Axes that merge count as one, so a batch with no transposes is a single call.
     axes = find_axes(formula)
     row, column = ["", "", *axes][-2:]
@@ -44,7 +60,7 @@ def _by_cublas(formula: Formula) -> jax.Array:
         op_a=np.int32(op_a),
         op_b=np.int32(op_b),
     )
-    return result.astype(formula.dtype)
+    return guard_result(result, device).astype(formula.dtype)
 
 
 def _fit(formula: Formula, term: Term, row: str, column: str) -> tuple[Operand, jax.Array, int]:

@@ -16,12 +16,14 @@ from jax_sbgemm._plan.occupancy import with_parts_that_fit
 from jax_sbgemm._plan.splitting import partial_sums, total_of_parts
 from jax_sbgemm._plan.tile_search import best_tiling
 from jax_sbgemm._plan.tiling import PART, Tiling
+from jax_sbgemm._routes.aliasing import guard_result
 
 
 def apply(formula: Formula, device: Device) -> jax.Array:
     assert device.gpu
     formula = orient(formula)
-    return run(formula, best_tiling(formula.with_types(), device.gpu)[0], device.gpu)
+    tiling, _ = best_tiling(formula.with_types(), device.gpu)
+    return guard_result(run(formula, tiling, device.gpu), device)
 
 
 def run(formula: Formula, tiling: Tiling, gpu: Gpu) -> jax.Array:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sbgemm._plan import dtypes, precision
+from jax_sbgemm._plan import dtypes, precision, stock_dot
 from jax_sbgemm._plan.device import Device
 from jax_sbgemm._plan.formula import Formula, Operand, unique, within, without
 from jax_sbgemm._routes import elementwise
+from jax_sbgemm._routes.aliasing import guard_result
 
 
 def apply(formula: Formula, device: Device) -> jax.Array:
@@ -34,7 +35,10 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         precision=allowed,
         preferred_element_type=formula.dtype if rounded else formula.accumulator,
     )
-    return elementwise.finish_product(formula, product, labels)
+    result = elementwise.finish_product(formula, product, labels)
+    if device.platform == "cuda" and stock_dot.may_call_cublas(formula.with_types()):
+        return guard_result(result, device)
+    return result
 
 
 def _ordered(operand: Operand, order: str) -> Operand:

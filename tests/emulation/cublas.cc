@@ -1,6 +1,7 @@
 // A strict, column-major stand-in for cuBLAS. It refuses whatever the manual does not allow, and
 // like the real one it lets NaN through a zero alpha.
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <complex>
 #include <cstdint>
@@ -89,7 +90,10 @@ const char* cublasGetStatusString(int status) {
   return status == kNotSupported ? "CUBLAS_STATUS_NOT_SUPPORTED" : "CUBLAS_STATUS_INVALID_VALUE";
 }
 
+std::atomic<int> created_handles;
+
 int cublasCreate_v2(Handle** handle) {
+  ++created_handles;
   return *handle = new Handle, has_context() ? 0 : kInvalidValue;
 }
 

@@ -69,6 +69,16 @@ INLINE Complex<Real> operator*(Complex<Real> x, Complex<Real> y) {
   return {x.real * y.real - x.imaginary * y.imaginary, x.real * y.imaginary + x.imaginary * y.real};
 }
 
+// A scalar's imaginary 0 would turn an infinite part of x into NaN in the other.
+template <bool RealScalar, class T>
+INLINE T multiply(T scalar, T x) {
+  if constexpr (RealScalar) {
+    return {scalar.real * x.real, scalar.real * x.imaginary};
+  } else {
+    return scalar * x;
+  }
+}
+
 template <class T>
 INLINE void multiply_add(T& sum, T x, T y) {
   if constexpr (is_complex<T>) {

@@ -52,6 +52,7 @@ struct Layout {
   bool borrowed;  // The leader of a pair copies it in.
   bool conjugate;
   bool nonzero;  // A scalar that needs no zero rule.
+  bool real;     // A complex scalar with no imaginary part.
 
   INLINE constexpr int pitch(int axis) const {
     if (inner.axis == axis) return inner.pitch;

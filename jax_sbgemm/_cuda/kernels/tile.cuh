@@ -66,7 +66,8 @@ class Tile {
   // The BLAS rule: a zero scalar ignores what it scales, NaN included.
   static INLINE plan::Accumulator scale(T scalar, plan::Accumulator x) {
     if constexpr (!present) return x;
-    return !layout.nonzero && is_zero(number(scalar)) ? plan::Accumulator{} : number(scalar) * x;
+    bool ignores = !layout.nonzero && is_zero(number(scalar));
+    return ignores ? plan::Accumulator{} : multiply<layout.real>(number(scalar), x);
   }
 
  private:

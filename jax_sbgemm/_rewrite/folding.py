@@ -7,8 +7,7 @@ or literal.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,22 +21,23 @@ from jax.extend.core.primitives import add_jaxvals_p
 from jax_sbgemm import _compat
 from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, alphabet, within, without
+from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 
 # Multiplying by one of these is exact, and so near 1 that it may move across a sum or past another
 # scale without bringing an overflow much closer.
 _UNITS = {sign * 2.0**power for sign in (1, -1, 1j, -1j) for power in range(-3, 4)}
+# Many products may read one long chain of views, and would each follow it to its start.
+_MOST_VIEWS = 16
+_VIEWS = (lax.transpose_p, lax.broadcast_in_dim_p, lax.squeeze_p)
 
 
 class Neighbours:
-    """Who makes and who reads each variable of a jaxpr. Products are folded in program order."""
+    """Folds the products of one jaxpr, in program order."""
 
-    def __init__(self, jaxpr: core.Jaxpr) -> None:
-        self._maker = {variable: each for each in jaxpr.eqns for variable in each.outvars}
-        self._readers: dict[core.Var, list[core.JaxprEqn | None]] = defaultdict(list)
-        for reader in (*jaxpr.eqns, None):
-            for variable in variables(reader.invars if reader else jaxpr.outvars):
-                self._readers[variable].append(reader)
-        self._in_memory = {*jaxpr.constvars, *jaxpr.invars}
+    def __init__(self, dataflow: Dataflow, is_made_in_memory: Callable[[core.Var], bool]) -> None:
+        self._dataflow, self._is_made_in_memory = dataflow, is_made_in_memory
+        self._products: set[core.Var] = set()  # Their results, and what they have absorbed.
+        self._read_as_they_are: set[core.Var] = set()
 
     def fold(
         self, product: core.JaxprEqn, formula: Formula
@@ -58,18 +58,31 @@ class Neighbours:
             formula, last = longer, reader
             yield formula, last
 
-    def settle(self, last: core.JaxprEqn, in_memory: bool) -> None:
-        """Records that a product gives this equation's result, so that none looks behind it."""
-        del self._maker[last.outvars[0]]
-        if in_memory:
-            self._in_memory.add(last.outvars[0])
+    def settle(self, product: core.JaxprEqn, formula: Formula, last: core.JaxprEqn) -> None:
+        """Records that `formula` stands for `product` and its readers up to `last`.
+
+        No other product may then absorb those readers, look behind them, or absorb the readers of
+        an array that this one reads as it is.
+        """
+        equation: Any = product
+        while equation is not last:
+            equation = self._dataflow.only_reader(equation.outvars[0])
+            self._products.add(equation.outvars[0])
+        self._products.add(last.outvars[0])
+        self._read_as_they_are.update(variables(operand.value for operand in formula.operands))
+
+    def _maker(self, atom: Any) -> core.JaxprEqn | None:
+        maker = self._dataflow.maker(atom)
+        return None if maker is None or atom in self._products else maker
 
     def _source(
         self, operand: Operand, needed: str, fresh: Iterator[str]
     ) -> tuple[Operand, complex]:
         """The array of which the operand is a view, and the unit by which it is multiplied."""
         unit: complex = 1
-        while isinstance(operand.value, core.Var) and (maker := self._maker.get(operand.value)):
+        for _ in range(_MOST_VIEWS):
+            if not (maker := self._maker(operand.value)):
+                break
             if (scaling := _as_scaling(maker)) and scaling[1] * unit in _UNITS:
                 unit *= scaling[1].conjugate() if operand.conjugate else scaling[1]
                 operand = replace(operand, value=scaling[0])
@@ -81,8 +94,11 @@ class Neighbours:
 
     def _only_reader(self, equation: core.JaxprEqn) -> core.JaxprEqn | None:
         """One in another context, such as outside the accelerated function, is not ours to take."""
-        reader, *others = self._readers[equation.outvars[0]] or [None]
-        return reader if reader and not others and reader.ctx == equation.ctx else None
+        result = equation.outvars[0]
+        reader = self._dataflow.only_reader(result)
+        if reader is None or reader.ctx != equation.ctx or result in self._read_as_they_are:
+            return None
+        return None if self._products.intersection(reader.outvars) else reader
 
     def _absorb(
         self, formula: Formula, result: core.Var, reader: core.JaxprEqn, fresh: Iterator[str]
@@ -105,7 +121,8 @@ class Neighbours:
         if reader.primitive is lax.reduce_sum_p and _compat.is_plain(reader, known=["axes"]):
             summed = "".join(formula.labels[axis] for axis in reader.params["axes"])
             is_batch = not any(without(summed, factor.labels) for factor in term.factors)
-            if is_batch and not (term.scale and within(term.scale.labels, summed)):
+            # A scale below 1 may be all that keeps the sum from overflowing.
+            if is_batch and abs(_scale(term)) >= 1:
                 return replace(formula, labels=without(formula.labels, summed))
         return None
 
@@ -116,7 +133,7 @@ class Neighbours:
         scales = _beside(formula, result, reader, fresh)
         if not _same_type(result, reader.outvars[0]) or isinstance(scales.value, core.Literal):
             return None
-        while (maker := self._maker.get(scales.value)) and (view := _as_view(maker, scales, fresh)):
+        while (maker := self._maker(scales.value)) and (view := _as_view(maker, scales, fresh)):
             scales = view
             if isinstance(scales.value, core.Literal):
                 return None
@@ -137,8 +154,7 @@ class Neighbours:
             return None
         place = [each is result for each in reader.invars].index(True)
         c, unit = self._source(_beside(formula, result, reader, fresh), "", fresh)
-        is_stored = isinstance(c.value, core.Var) and c.value in self._in_memory
-        if not is_stored or without(c.labels, formula.labels):
+        if not self._is_stored(c.value, formula) or without(c.labels, formula.labels):
             return None
         signs = (1, -1) if reader.primitive is lax.sub_p else (1, 1)
         if not _takes_scale(formula.terms[0], signs[place], formula):
@@ -147,9 +163,11 @@ class Neighbours:
         addend = _scaled(Term((c,)), signs[1 - place] * unit, formula)
         return replace(formula, terms=(product, addend))
 
-
-def variables(atoms: Any) -> Iterator[core.Var]:
-    return (atom for atom in atoms if isinstance(atom, core.Var))
+    def _is_stored(self, atom: Any, formula: Formula) -> bool:
+        if not isinstance(atom, core.Var):
+            return False
+        is_factor = any(atom is factor.value for factor in formula.terms[0].factors)
+        return is_factor or not self._dataflow.maker(atom) or self._is_made_in_memory(atom)
 
 
 def _beside(formula: Formula, result: Any, reader: Any, fresh: Iterator[str]) -> Operand:
@@ -161,7 +179,7 @@ def _beside(formula: Formula, result: Any, reader: Any, fresh: Iterator[str]) ->
 
 def _as_view(maker: core.JaxprEqn, operand: Operand, fresh: Iterator[str]) -> Operand | None:
     """The operand in terms of its maker's input. An axis of size 1 that it hides gets a label."""
-    if len(maker.invars) != 1:
+    if maker.primitive not in _VIEWS and not _is_conjugate(maker):
         return None
     source: Any = maker.invars[0]
     shape, labels = source.aval.shape, operand.labels
@@ -173,11 +191,9 @@ def _as_view(maker: core.JaxprEqn, operand: Operand, fresh: Iterator[str]) -> Op
         places = zip(shape, maker.params["broadcast_dimensions"], strict=True)
         sizes = operand.value.aval.shape
         own = [next(fresh) if size == 1 != sizes[at] else labels[at] for size, at in places]
-    elif maker.primitive is lax.squeeze_p:
+    else:
         kept, squeezed = iter(labels), maker.params["dimensions"]
         own = [next(fresh if axis in squeezed else kept) for axis in range(len(shape))]
-    else:
-        return None
     return replace(operand, value=source, labels="".join(own))
 
 

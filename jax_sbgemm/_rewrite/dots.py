@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sbgemm._api import operands
+from jax_sbgemm import _compat
+from jax_sbgemm._plan import dtypes
 from jax_sbgemm._plan.formula import Formula, Operand, Term, alphabet, without
 
 
@@ -32,10 +33,22 @@ def dot_formula(
     )
     labels = "".join(left[axis] for axis in lhs_batch) + without(left, right) + without(right, left)
 
-    types = {
-        "lhs": jax.ShapeDtypeStruct((), lhs.dtype),
-        "rhs": jax.ShapeDtypeStruct((), rhs.dtype),
-    }
-    accumulator = operands.accumulator_dtype(types, dtype)
+    accumulator = dtype
+    if jnp.issubdtype(dtype, jnp.inexact):
+        accumulator = dtypes.float_accumulator(dtype, (lhs.dtype, rhs.dtype))
     product = Term((Operand(lhs, left), Operand(rhs, right)))
     return Formula((product,), labels, dtype, accumulator, precision, route)
+
+
+def formula_of_dot(equation: Any) -> Formula:
+    """Its operands' values are the equation's variables and literals."""
+    lhs, rhs = (atom.aval for atom in equation.invars)
+    precision = _compat.resolve_precision(equation.params["precision"] or "default")
+    dtype = equation.outvars[0].aval.dtype
+    formula = dot_formula(lhs, rhs, equation.params["dimension_numbers"], dtype, precision)
+    return formula.with_values(equation.invars)
+
+
+def types(formula: Formula) -> Formula:
+    """The planner's form of a formula of variables and literals."""
+    return formula.with_types(operand.value.aval for operand in formula.operands)

@@ -1,0 +1,178 @@
+"""Finds the arrays around a dot that XLA would never write to memory, and a native call would.
+
+Where a jaxpr does not show whether an array is written anyway, it counts as one that is not.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from jax import lax
+from jax.extend import core
+
+from jax_sbgemm import _compat
+from jax_sbgemm._plan.choice import NATIVE_ROUTES
+from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._plan.stock_dot import Fuses, fuses
+from jax_sbgemm._rewrite.dataflow import Dataflow, variables
+from jax_sbgemm._rewrite.dots import formula_of_dot, types
+
+# These primitives read from memory and write to it, whatever is around them.
+_UNFUSED = {
+    *("sbgemm", "sbgemm_pair", "ffi_call", "pallas_call", "optimization_barrier"),
+    *("scan", "while", "cond", "sort", "fft", "conv_general_dilated", "ragged_dot_general"),
+    *("cholesky", "lu", "triangular_solve", "geqrf", "qr", "eig", "eigh", "svd"),
+}
+_SLICES = (lax.slice_p, lax.dynamic_slice_p)
+_VIEWS = (lax.reshape_p, lax.squeeze_p, lax.transpose_p, lax.broadcast_in_dim_p)
+_UPDATES = (lax.dynamic_update_slice_p, lax.scatter_p)
+# XLA hands a native call a contiguous slice as it lies, if its size is a multiple of this.
+_SLICE_BYTES = 256
+_LONGEST_CHAIN = 8
+
+
+class Fusion:
+    """`ends_in_memory` says that the jaxpr's arguments and results lie there, as a scan's do."""
+
+    def __init__(self, dataflow: Dataflow, ends_in_memory: bool) -> None:
+        self._dataflow, self._ends_in_memory = dataflow, ends_in_memory
+        self._routes: dict[core.Var, str] = {}  # Of the results of the products replaced so far.
+        self._holds_unfused = functools.cache(lambda jaxpr: any(map(self._is_unfused, jaxpr.eqns)))
+
+    def add_product(self, result: core.Var, route: str) -> None:
+        self._routes[result] = route
+
+    def is_made_in_memory(self, variable: core.Var) -> bool:
+        if self._routes.get(variable, "xla") != "xla":
+            return self._routes[variable] in NATIVE_ROUTES
+        maker = self._dataflow.maker(variable)
+        return self._is_unfused(maker) if maker else self._ends_in_memory
+
+    def written_out(self, fused: Fuses, formula: Formula, result: core.Var) -> list[int]:
+        """The bytes of each such array, among a formula's operands and its result."""
+        operands = dict.fromkeys(variables(operand.value for operand in formula.operands))
+        if fused is Fuses.ANYTHING:
+            arrays = [each for each in (*operands, result) if not self._is_in_memory(each, result)]
+        else:
+            arrays = [each for each in operands if self._is_prologue(each, fused)]
+            if self._has_epilogue(result, fused) and not self.overwrites_operand(formula, result):
+                arrays.append(result)
+        return [_bytes(each) for each in arrays if each.aval.shape]  # type: ignore[attr-defined]
+
+    def overwrites_operand(self, formula: Formula, result: core.Var) -> bool:
+        """Whether the result is stored into an array of which an operand is a part."""
+        update = self._update_by(result)
+        sources = (self._whole(operand.value) for operand in formula.operands)
+        return bool(update and any(self._whole(update.invars[0]) is each for each in sources))
+
+    def _is_in_memory(self, variable: Any, result: core.Var) -> bool:
+        """Whether it lies there even if the dot that gives `result` is fused."""
+        if isinstance(variable, core.Literal):
+            return True
+        maker = self._dataflow.maker(variable)
+        if variable is not result and self.is_made_in_memory(variable):
+            return True
+        if maker and variable is not result and self._is_free(maker):
+            return self._is_in_memory(maker.invars[0], result)
+        readers = self._dataflow.readers(variable)
+        return any(self._is_unfused(each) if each else self._ends_in_memory for each in readers)
+
+    def _is_prologue(self, variable: Any, fused: Fuses, length: int = _LONGEST_CHAIN) -> bool:
+        """Whether Triton would make it on the fly from what is in memory, sparing a kernel."""
+        maker = self._dataflow.maker(variable)
+        if not maker or variable in self._routes or fused is Fuses.NOTHING or length == 0:
+            return False
+        if self._is_free(maker) or maker.primitive in _VIEWS:
+            source = maker.invars[0]
+            is_unfolded = maker.primitive is lax.transpose_p and self._is_at_hand(source)
+            return is_unfolded or self._is_prologue(source, fused, length - 1)
+        if self._is_read_twice(variable):
+            return False
+        if maker.primitive in _SLICES:
+            # XLA merges the batch axes first, and a slice of any but the first cannot follow that.
+            whole: Any = maker.invars[0].aval
+            sources = maker.invars[:1]
+            fits = whole.shape[1:-2] == variable.aval.shape[1:-2]
+        else:
+            sources, fits = maker.invars, self._is_elementwise(maker, fused)
+        return fits and all(
+            self._is_at_hand(each) or self._is_prologue(each, fused, length - 1) for each in sources
+        )
+
+    def _has_epilogue(self, variable: core.Var, fused: Fuses) -> bool:
+        """Whether XLA's dot would write what its readers make of it, sparing a kernel."""
+        if self._update_by(variable):
+            return True
+        for length in range(_LONGEST_CHAIN):
+            reader = self._dataflow.only_reader(variable)
+            if not reader or self._is_unfused(reader):
+                return length > 0
+            others = (each for each in reader.invars if each is not variable)
+            if not self._is_elementwise(reader, fused) or not all(map(self._is_at_hand, others)):
+                return False
+            variable = reader.outvars[0]
+        return True
+
+    def _is_at_hand(self, atom: Any) -> bool:
+        """Whether no kernel need run to make it for Triton alone."""
+        maker = self._dataflow.maker(atom)
+        if not maker or atom in self._routes or self._is_read_twice(atom):
+            return True
+        if self._is_free(maker):
+            return self._is_at_hand(maker.invars[0])
+        is_small = maker.primitive is lax.broadcast_in_dim_p or not atom.aval.shape
+        return is_small or self._is_unfused(maker)
+
+    def _is_read_twice(self, variable: core.Var) -> bool:
+        return len({*map(id, self._dataflow.readers(variable))}) > 1
+
+    def _update_by(self, variable: core.Var) -> core.JaxprEqn | None:
+        """The equation that stores it into a larger array, if that is its only use."""
+        reader = self._dataflow.only_reader(variable)
+        while reader and reader.primitive in _VIEWS:
+            variable = reader.outvars[0]
+            reader = self._dataflow.only_reader(variable)
+        is_update = reader and reader.primitive in _UPDATES and reader.invars[0] is not variable
+        return reader if is_update else None
+
+    def _whole(self, atom: Any) -> Any:
+        parts = (*_SLICES, *_VIEWS, lax.gather_p)
+        while (maker := self._dataflow.maker(atom)) and maker.primitive in parts:
+            atom = maker.invars[0]
+        return atom
+
+    def _is_unfused(self, equation: Any) -> bool:
+        if equation.primitive is lax.dot_general_p:
+            return fuses(types(formula_of_dot(equation))) is not Fuses.ANYTHING
+        inner = _compat.inner_jaxprs(equation)
+        return equation.primitive.name in _UNFUSED or any(map(self._holds_unfused, inner))
+
+    def _is_elementwise(self, equation: Any, fused: Fuses) -> bool:
+        """Whether Triton takes it as such. It is told by its shapes, as JAX keeps no list."""
+        shapes = [getattr(each.aval, "shape", None) for each in equation.outvars + equation.invars]
+        if fused is not Fuses.ELEMENTWISE or None in shapes or len(equation.outvars) != 1:
+            return False
+        result, *operands = shapes
+        fitting = (not each or _broadcasts(each, result) for each in operands)
+        return result in operands and all(fitting) and not self._is_unfused(equation)
+
+    @staticmethod
+    def _is_free(equation: Any) -> bool:
+        """Whether a native call can read its result where its input lies."""
+        if equation.primitive is not lax.slice_p:
+            return equation.primitive in (lax.reshape_p, lax.squeeze_p)
+        whole, part = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+        unit_strides = set(equation.params["strides"] or [1]) == {1}
+        aligned = _bytes(equation.outvars[0]) % _SLICE_BYTES == 0
+        return whole[1:] == part[1:] and unit_strides and aligned
+
+
+def _broadcasts(shape: Any, target: Any) -> bool:
+    pairs = zip(shape, target, strict=False)
+    return len(shape) == len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _bytes(variable: Any) -> int:
+    return math.prod(variable.aval.shape) * variable.aval.dtype.itemsize

@@ -1,0 +1,138 @@
+"""Plans the tagged products of a jaxpr: what each absorbs, and which dots are better left alone.
+
+Lowering and `explain` both come here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jax_sbgemm import _compat
+from jax_sbgemm._plan import dtypes, stock_dot
+from jax_sbgemm._plan.choice import Choice, choose, has_product, is_symbolic
+from jax_sbgemm._plan.device import Device
+from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._primitive import gemm_p
+from jax_sbgemm._rewrite.dataflow import Dataflow
+from jax_sbgemm._rewrite.dots import formula_of_dot, types
+from jax_sbgemm._rewrite.folding import Neighbours
+from jax_sbgemm._rewrite.fusion import Fusion
+
+DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
+
+
+class Product(NamedTuple):
+    formula: Formula  # Of the jaxpr's variables and literals.
+    choice: Choice
+    last: core.JaxprEqn | None  # The equation that the formula replaces; None if the dot stays.
+
+
+def plan_tagged_products(
+    jaxpr: core.Jaxpr, device_of: DeviceOf, ends_in_memory: bool
+) -> dict[int, Product]:
+    """By the place of each product's equation. `ends_in_memory` is as in `Fusion`."""
+    tagged = {nth: bare for nth, each in enumerate(jaxpr.eqns) if (bare := _tagged_product(each))}
+    if not tagged:
+        return {}
+    planner = _Planner(jaxpr, device_of, ends_in_memory)
+    products = {nth: planner.plan(jaxpr.eqns[nth], bare) for nth, bare in tagged.items()}
+    return {nth: product for nth, product in products.items() if product}
+
+
+class _Planner:
+    def __init__(self, jaxpr: core.Jaxpr, device_of: DeviceOf, ends_in_memory: bool) -> None:
+        dataflow = Dataflow(jaxpr)
+        self._fusion = Fusion(dataflow, ends_in_memory)
+        self._neighbours = Neighbours(dataflow, self._fusion.is_made_in_memory)
+        self._device_of = device_of
+
+    def plan(self, equation: core.JaxprEqn, bare: Formula) -> Product | None:
+        """None for a product of ours that is to be lowered as it is."""
+        is_dot = equation.primitive is lax.dot_general_p
+        product = self._plan_dot(equation, bare) if is_dot else self._plan_ours(equation, bare)
+        if product:
+            self._neighbours.settle(equation, product.formula, product.last or equation)
+        if product and product.last:
+            self._fusion.add_product(product.last.outvars[0], product.choice.route)
+        return product
+
+    def _plan_ours(self, equation: core.JaxprEqn, bare: Formula) -> Product | None:
+        # An empty sum is 0 whatever scales it, but NaN times its result is NaN.
+        if not has_product(types(bare)):
+            return None
+        *_, (formula, last) = self._neighbours.fold(equation, bare)
+        try:
+            choice = choose(types(formula), self._device_of(equation, formula))
+        except NotImplementedError:
+            # A named route refuses, and will say so when the product is lowered.
+            return None
+        return Product(formula, choice, last)
+
+    def _plan_dot(self, equation: core.JaxprEqn, bare: Formula) -> Product:
+        if reason := _why_untouchable(equation, bare):
+            return Product(bare, Choice("xla", reason, ()), None)
+        # A batch sum makes it another problem. Where XLA would get that one, try without the sum.
+        folded = self._neighbours.fold(equation, bare)
+        longest = {formula.summed: (formula, last) for formula, last in folded}
+        for formula, last in reversed(longest.values()):
+            device = self._device_of(equation, formula)
+            choice = choose(types(formula), device)
+            if choice.route != "xla":
+                if not (reason := self._why_it_stays(bare, Product(formula, choice, last), device)):
+                    return Product(formula, choice, last)
+                choice = Choice("xla", reason, ())
+        if self._xla_would_overwrite_operand(equation, bare, device):
+            reason = "its result is stored over an operand, so it gets a buffer of its own first"
+            return Product(replace(bare, route="xla"), Choice("xla", reason, ()), equation)
+        return Product(bare, choice, None)
+
+    def _why_it_stays(self, bare: Formula, product: Product, device: Device) -> str:
+        formula, choice, last = product
+        assert last
+        fused = stock_dot.fuses(types(bare))
+        written_out = self._fusion.written_out(fused, formula, last.outvars[0])
+        return stock_dot.why_it_stays(types(formula), choice, device.gpu, fused, written_out)
+
+    def _xla_would_overwrite_operand(
+        self, dot: core.JaxprEqn, bare: Formula, device: Device
+    ) -> bool:
+        """XLA's own call of cuBLAS has the fault that _routes/aliasing.py describes."""
+        return (
+            device.platform == "cuda"
+            and self._fusion.overwrites_operand(bare, dot.outvars[0])
+            and stock_dot.may_call_cublas(types(bare))
+        )
+
+
+def _tagged_product(equation: Any) -> Formula | None:
+    """The formula of a tagged `dot_general`, or of a tagged product of ours with no alpha or C."""
+    if equation.primitive is lax.dot_general_p and _compat.is_tagged(equation):
+        return formula_of_dot(equation)
+    if equation.primitive is gemm_p and _compat.is_tagged(equation):
+        formula = equation.params["formula"].with_values(equation.invars)
+        return formula if formula.is_product and len(formula.operands) == 2 else None
+    return None
+
+
+def _why_untouchable(equation: Any, formula: Formula) -> str:
+    """What a `dot_general` means that its formula does not; empty if nothing."""
+    if not _compat.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
+        return "it asks for an order of summation, or for an unreduced result"
+    if _compat.needs_partitioning_rule(equation):
+        return "jax_partitioning has no rule for another product"
+    if not has_product(types(formula)):
+        return "there is nothing to multiply"
+    if is_symbolic(types(formula)):
+        return "the shapes are symbolic"
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    for kind in (jnp.inexact, jnp.complexfloating):
+        lhs, rhs, result = (jnp.issubdtype(aval.dtype, kind) for aval in avals)
+        if (lhs or rhs) and not result:
+            return f"only XLA converts such operands to {dtypes.short_name(formula.dtype)}"
+    return ""

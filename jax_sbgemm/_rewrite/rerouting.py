@@ -1,0 +1,104 @@
+"""Rewrites a jaxpr that is about to be lowered to match the plans of its tagged products.
+
+By then every transformation has run, so shapes are final and derivatives are products like any
+other. A dot that the planner leaves to XLA is not touched, and neither are its neighbours.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import MutableMapping
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jax_sbgemm import _compat
+from jax_sbgemm._plan.device import Device
+from jax_sbgemm._plan.formula import ArrayType, Formula
+from jax_sbgemm._primitive import device_for, gemm_p, pair_p
+from jax_sbgemm._rewrite.dataflow import variables
+from jax_sbgemm._rewrite.dots import types
+from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
+from jax_sbgemm._rewrite.planning import plan_tagged_products
+from jax_sbgemm._routes import dispatch, machine
+
+_untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKeyDictionary()
+
+
+def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, ends_in_memory: bool) -> core.Jaxpr:
+    """Also takes the tags off."""
+    if not any(map(_compat.is_tagged, jaxpr.eqns)):
+        return jaxpr
+    # An export for several platforms would need several plans.
+    if len(module.platforms) == 1 and has_products(jaxpr):
+        jaxpr = _with_calls(flatten(jaxpr), module, ends_in_memory) or jaxpr
+    return _untagged(jaxpr)
+
+
+def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Also within the calls whose products have been planned, so that they are not again."""
+    equations = [
+        _compat.with_body(each, _untagged_body(body))
+        if (body := inlined_body(each)) and has_products(body)
+        else each
+        for each in jaxpr.eqns
+    ]
+    return _compat.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p)
+
+
+def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:
+    """The same copy each time, so that a function called twice is still lowered once."""
+    if body not in _untagged_bodies:
+        _untagged_bodies[body] = core.ClosedJaxpr(_untagged(body), [])
+    return _untagged_bodies[body]
+
+
+def _with_calls(
+    jaxpr: core.Jaxpr, module: mlir.ModuleContext, ends_in_memory: bool
+) -> core.Jaxpr | None:
+    """None if every dot stays."""
+
+    def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
+        avals = [operand.value.aval for operand in formula.operands]
+        device = device_for(module, formula.with_values(avals), module.platforms[0])
+        if formula.route == "auto":
+            machine.warn_of_losses(device)
+        return device
+
+    calls = {}
+    for nth, (formula, _, last) in plan_tagged_products(jaxpr, device_of, ends_in_memory).items():
+        if last:
+            calls[id(last)] = _call(formula, last)
+            if jaxpr.eqns[nth].primitive is not gemm_p:
+                _rehearse(types(formula), device_of(last, formula))
+    if not calls:
+        return None
+    # Backwards, to drop the folded equations that nothing reads any more.
+    equations, live = [], set(variables(jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        equation = calls.get(id(equation), equation)
+        if equation.effects or live.intersection(equation.outvars):
+            equations.append(equation)
+            live.update(variables(equation.invars))
+    return jaxpr.replace(eqns=equations[::-1])
+
+
+def _call(formula: Formula, replaced: core.JaxprEqn) -> core.JaxprEqn:
+    expected: jax.core.ShapedArray = replaced.outvars[0].aval  # type: ignore[assignment]
+    if types(formula).result.value != ArrayType(expected.shape, expected.dtype):
+        raise TypeError(f"{formula} does not give {expected}")
+    values = [operand.value for operand in formula.operands]
+    params = {"formula": formula.with_values([None] * len(values))}
+    return replaced.replace(primitive=gemm_p, invars=values, params=params)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rehearse(formula: Formula, device: Device) -> None:
+    """Traces the route, so that whatever is wrong with it shows while the dot is still there."""
+    if device.partition:
+        return
+    operands = [jax.ShapeDtypeStruct(*operand.value) for operand in formula.operands]
+    with _compat.without_mesh(), jax.enable_x64():
+        jax.eval_shape(lambda *xs: dispatch.compute(formula.with_values(xs), device), *operands)

@@ -1,0 +1,27 @@
+"""Keeps XLA from laying a native call's result over one of its operands.
+
+From jaxlib 0.11.2, XLA fuses a custom call with the slices that feed it and with the
+`dynamic_update_slice` that stores its result, and passes pointers into the larger arrays. It does
+not check them for overlap, so `x.at[1:].set(x[1:] @ x[:-1])` would read and write one buffer. An
+optimization barrier ends that fusion. It launches nothing, and leaves operands sliced in place.
+XLA's own calls of cuBLAS have the same fault, so the route through XLA is guarded too.
+"""
+
+import jax
+from jax import lax
+
+from jax_sbgemm._plan.device import Device
+
+
+def guard_result(result: jax.Array, device: Device) -> jax.Array:
+    """Gives a call's result a buffer of its own, unless it is bound for one that nothing reads."""
+    return result if device.stacks_result else lax.optimization_barrier(result)
+
+
+def guard_overwritten(operand: jax.Array) -> jax.Array:
+    """Has XLA treat an operand that the result overwrites as an array of its own.
+
+    Fused as a slice, it would part from the result. Fused as one with another operand, it would
+    not be copied before it is overwritten.
+    """
+    return lax.optimization_barrier(operand)

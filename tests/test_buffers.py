@@ -1,0 +1,217 @@
+"""A product is right whatever XLA does with the buffers around it."""
+
+import functools
+
+import gpu_compiler as compiling
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import random_programs
+from conftest import HAS_GPU
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from random_programs import Arithmetic
+
+import jax_sbgemm as sb
+
+pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers")
+needs_compiler = pytest.mark.gpu_compiler
+FUSES_SLICES = jax.__version_info__ >= (0, 11, 2)
+
+
+def shift_in_a_loop(math, x, y):
+    def step(nth, x):
+        a = lax.dynamic_slice_in_dim(x, nth, len(x) // 2)
+        return lax.dynamic_update_slice_in_dim(x, math.product(a, y[0]), nth + 1, 0)
+
+    return lax.fori_loop(0, 3, step, x)
+
+
+def chunks(*arrays, count=2):
+    return [each.reshape(count, -1, *each.shape[1:]) for each in arrays]
+
+
+def scan_of_one_step(math, x, y):
+    (d,) = lax.map(lambda pair: math.product(*pair), chunks(x[4:], x[:-4], count=1))
+    return x.at[4:].set(d)
+
+
+def carry_and_stack(math, x, y):
+    def step(carry, b):
+        return carry.at[1:].set(math.product(carry[:-1], b[1:])), math.product(carry, b)
+
+    carry, stack = lax.scan(step, x[: len(x) // 2], *chunks(y))
+    return stack + carry[None]
+
+
+PROGRAMS = {
+    "shift": lambda math, x, y: x.at[4:].set(math.product(x[4:], x[:-4])),
+    "in place": lambda math, x, y: x.at[: len(x) // 2].set(math.product(x[: len(x) // 2], y[0])),
+    "whole operand": lambda math, x, y: x.at[:1].set(
+        math.product(x.reshape(1, -1, x.shape[-1]).mT, y.reshape(1, -1, y.shape[-1]))
+    ),
+    "through a jit": lambda math, x, y: x.at[4:].set(jax.jit(math.product)(x[4:], x[:-4])),
+    "geam": lambda math, x, y: x.at[4:].set(math.transposed_sum(x[4:], x[:-4])),
+    "sliced c": lambda math, x, y: math.product(y[4:], y[:-4], x[4:]),
+    "c updated": lambda math, x, y: x.at[4:].set(math.product(y[4:], y[:-4], x[:-4])),
+    "factor within c": lambda math, x, y: math.product(y, x[1], x),
+    "factor is c": lambda math, x, y: math.product(x, y[1], x),
+    "map with c": lambda math, x, y: lax.map(lambda t: math.product(*t), chunks(x, y, x.mT)),
+    "loop": shift_in_a_loop,
+    "scan of one step": scan_of_one_step,
+    "carry and stack": carry_and_stack,
+}
+each_program = pytest.mark.parametrize("name", PROGRAMS)
+
+
+def program(name, style, route="auto"):
+    f = functools.partial(PROGRAMS[name], Arithmetic(style, route))
+    return sb.accelerate(f) if style == "@" else f
+
+
+def unsafe_calls(text):
+    return [call for call in compiling.calls(text) if call.is_unsafe]
+
+
+def cubes(batch, size, dtype="float32"):
+    return [jax.ShapeDtypeStruct((batch, size, size), dtype)] * 2
+
+
+@needs_compiler
+@each_program
+@pytest.mark.parametrize("route", ["kernel", "cublas", "xla"])
+def test_no_compiled_call_writes_where_it_reads(gpu_compiler, name, route):
+    # XLA gives every complex product to cuBLAS.
+    arguments = cubes(16, 32, "complex64" if route == "xla" else "float32")
+    for donated in (), (0,):
+        text = gpu_compiler.compile(
+            program(name, "gemm", route), *arguments, donate_argnums=donated
+        )
+        assert compiling.calls(text) or (name, route) == ("geam", "xla")
+        assert not unsafe_calls(text)
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"geam"}))
+def test_nor_does_an_accelerated_one(gpu_compiler, name):
+    text = gpu_compiler.compile(program(name, "@"), *cubes(4000, 8, "complex64"))
+    assert any(call.is_ours for call in compiling.calls(text))
+    assert not unsafe_calls(text)
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", ["shift", "in place", "loop"])
+def test_nor_does_one_that_accelerate_leaves_to_xla(gpu_compiler, name):
+    text = gpu_compiler.compile(program(name, "@"), *cubes(16, 1024, "complex128"))
+    assert [call.is_ours for call in compiling.calls(text)] == [False]
+    assert not unsafe_calls(text)
+
+
+@needs_compiler
+def test_nor_do_both_gradients_in_one_launch(gpu_compiler):
+    def f(x, y):
+        by_a, by_b = jax.vjp(functools.partial(sb.gemm, route="kernel"), x[4:], y[4:])[1](x[:-4])
+        return x.at[4:].set(by_a), y.at[4:].set(by_b)
+
+    (call,) = compiling.calls(gpu_compiler.compile(f, *cubes(100_000, 8)))
+    assert not call.is_unsafe
+
+
+@needs_compiler
+@pytest.mark.parametrize("route", ["kernel", "cublas"])
+@pytest.mark.parametrize("manual", [False, True])
+def test_nor_does_a_shard(gpu_compiler, route, manual):
+    mesh = Mesh(np.array(gpu_compiler.devices), "x")
+
+    def f(x, y):
+        update = jax.vmap(program("shift", "gemm", route), out_axes=0)
+        return (
+            jax.shard_map(update, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+            if manual
+            else update
+        )(x, y)
+
+    x = jax.ShapeDtypeStruct((len(mesh.devices), 16, 32, 32), "float32")
+    text = gpu_compiler.compile(f, x, x, sharding=NamedSharding(mesh, P("x")))
+    assert [(call.is_ours, call.is_unsafe) for call in compiling.calls(text)] == [(True, False)]
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [("shift", "kernel"), ("geam", "cublas"), ("sliced c", "cublas"), ("factor is c", "cublas")],
+)
+def test_the_check_sees_what_the_barriers_prevent(gpu_compiler, monkeypatch, name, route):
+    monkeypatch.setattr(lax, "optimization_barrier", lambda x: x)
+    text = gpu_compiler.compile(program(name, "gemm", route), *cubes(16, 32), donate_argnums=0)
+    assert bool(unsafe_calls(text)) == FUSES_SLICES
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "product",
+    [
+        functools.partial(sb.gemm, route="kernel"),
+        functools.partial(sb.gemm, route="cublas"),
+        jax.jit(sb.matmul),
+        sb.accelerate(lambda a, b: (a @ b).reshape(-1, 64)),
+    ],
+    ids=["kernel", "cublas", "jitted", "accelerated"],
+)
+def test_a_scan_still_has_its_products_written_straight_into_the_stack(gpu_compiler, product):
+    x = jax.ShapeDtypeStruct((3, 4000, 8, 8), "complex64")
+    text = gpu_compiler.compile(lambda *xs: lax.map(lambda t: product(*t), xs), x, x)
+    (call,) = compiling.calls(text)
+    assert call.is_ours and not call.is_unsafe
+    assert bool(call.stores_into) == FUSES_SLICES
+
+
+@needs_compiler
+@pytest.mark.parametrize("number", range(30))
+def test_random_programs_compile_to_safe_calls(gpu_compiler, number):
+    drawn = random_programs.draw(0, number)
+    arguments = jax.eval_shape(drawn.arguments)
+    text = gpu_compiler.compile(drawn.function(), *arguments, donate_argnums=drawn.donated)
+    assert not unsafe_calls(text), drawn
+
+
+def assert_exact(f, name, shape, dtype):
+    """On small whole numbers, which every float type multiplies exactly."""
+    x, y = np.random.default_rng(0).integers(-1, 2, (2, *shape), np.int8)
+    result = jax.jit(f, donate_argnums=0)(jnp.array(x, dtype), jnp.array(y, dtype))
+    reference = jax.jit(functools.partial(PROGRAMS[name], Arithmetic("@", None)))
+    on_host = jax.device_put([each.astype(np.float64) for each in (x, y)], jax.devices("cpu")[0])
+    np.testing.assert_array_equal(result, np.asarray(reference(*on_host)).astype(dtype))
+
+
+@each_program
+@pytest.mark.parametrize("route", ["kernel", "cublas"], indirect=True)
+def test_values(name, route):
+    shape = (40_000 if HAS_GPU else 8, 8, 8)
+    assert_exact(program(name, "gemm", route), name, shape, "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "style", "route", "shape", "dtype"),
+    [
+        ("shift", "gemm", "auto", (400_004, 8, 8), "float32"),
+        ("shift", "@", "auto", (300, 160, 160), "float32"),
+        ("shift", "@", "auto", (24, 512, 512), "complex128"),
+        ("shift", "gemm", "xla", (300, 160, 160), "complex64"),
+        ("in place", "gemm", "auto", (40, 512, 512), "float32"),
+        ("in place", "gemm", "auto", (40, 512, 512), "int32"),
+        ("geam", "gemm", "auto", (40, 512, 512), "float32"),
+        ("map with c", "gemm", "auto", (8, 1024, 1024), "bfloat16"),
+    ],
+    ids=str,
+)
+def test_values_in_batches_that_fill_the_gpu(name, style, route, shape, dtype):
+    assert_exact(program(name, style, route), name, shape, dtype)
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_random_programs(native, number):
+    random_programs.draw(1, number, {8: [8]}, ["float32"]).check()
