@@ -75,7 +75,7 @@ class GpuCompiler:
 
     def compile(self, f, *arguments, sharding=None, **jit_options):
         """The text of the optimised program."""
-        sharding = sharding or jax.sharding.SingleDeviceSharding(self.devices[0])
+        sharding = sharding or jax.sharding.make_single_device_sharding(self.devices[0])
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in arguments]
         with optimizations_on():
             return jax.jit(f, **jit_options).lower(*types).compile(self.options).as_text()

@@ -2,7 +2,8 @@
 
 Its values are batches of square matrices, all of one shape. Each step makes one more from earlier
 ones, most often from the last, so that intermediates are shared and arrays updated from themselves.
-The reference is the same program with JAX's own product, in 64 bits on the CPU.
+The reference is the same program with JAX's own product, in 64 bits on the CPU. It runs one
+operation at a time, since XLA itself compiles some of these programs wrongly.
 """
 
 import functools
@@ -164,7 +165,8 @@ class Program:
         results = jax.jit(self.function(), donate_argnums=self.donated)(*map(jnp.array, arguments))
         wide = [x if self.dtype == "int32" else oracle.widen(x) for x in arguments]
         reference = self._transformed(functools.partial(self._steps, Arithmetic("@", None)))
-        expected = jax.jit(reference)(*jax.device_put(wide, jax.devices("cpu")[0]))
+        with jax.disable_jit(), jax.default_device(jax.devices("cpu")[0]):
+            expected = reference(*map(jnp.array, wide))
         for result, wanted in zip(results, map(np.asarray, expected), strict=True):
             assert result.dtype == self.dtype
             tolerance = TOLERANCES[self.dtype] * max(np.abs(wanted).max(), 0.01)
@@ -192,7 +194,7 @@ def draw(seed, number, batches_of_size=BATCHES_OF_SIZE, dtypes=DTYPES):
     size, dtype = rng.choice(list(batches_of_size)), rng.choice(dtypes)
     shape = (rng.choice(batches_of_size[size]), size, size)
     style = rng.choice(["gemm", "gemm", "matmul", "@", "@"])
-    routes = ["auto", "kernel", "kernel", "xla", *["cublas"] * 2 * (dtype != "int32")]
+    routes = ["auto", "kernel", "kernel", "xla", "fused", *["cublas"] * 2 * (dtype != "int32")]
     route = "auto" if style == "@" else rng.choice(routes)
     transformation = rng.choice(TRANSFORMATIONS)
     if dtype == "int32" and transformation in ("grad", "checkpoint"):

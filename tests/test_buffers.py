@@ -139,6 +139,7 @@ def test_nor_does_a_shard(gpu_compiler, route, manual):
 
 
 @needs_compiler
+@pytest.mark.skipif(jax.__version__ != "0.11.2", reason="later ones mend some of these faults")
 @pytest.mark.parametrize(
     ("name", "route"),
     [("shift", "kernel"), ("geam", "cublas"), ("sliced c", "cublas"), ("factor is c", "cublas")],
@@ -146,7 +147,7 @@ def test_nor_does_a_shard(gpu_compiler, route, manual):
 def test_the_check_sees_what_the_barriers_prevent(gpu_compiler, monkeypatch, name, route):
     monkeypatch.setattr(lax, "optimization_barrier", lambda x: x)
     text = gpu_compiler.compile(program(name, "gemm", route), *cubes(16, 32), donate_argnums=0)
-    assert bool(unsafe_calls(text)) == FUSES_SLICES
+    assert unsafe_calls(text)
 
 
 @needs_compiler
@@ -191,6 +192,25 @@ def assert_exact(f, name, shape, dtype):
 def test_values(name, route):
     shape = (40_000 if HAS_GPU else 8, 8, 8)
     assert_exact(program(name, "gemm", route), name, shape, "float32")
+
+
+@pytest.mark.parametrize("route", ["auto", "xla", "fused"])
+@pytest.mark.parametrize("name", ["product", "transposed c", "geam"])
+def test_an_update_in_place_on_a_cpu(name, route):
+    def f(x, y):
+        x = lax.optimization_barrier(x + 1).reshape(-1, 3, 3)
+        math, part = Arithmetic("gemm", route), x[len(y) :]
+        if name == "geam":
+            return x.at[len(y) :].set(math.transposed_sum(part, y))
+        operands = (part, y) if name == "product" else (y, y, part.mT)
+        return x.at[len(y) :].set(math.product(*operands))
+
+    x = np.random.default_rng(0).integers(-3, 3, (4, 64, 3, 3)).astype(np.float32)
+    y, part = x[0:2].reshape(-1, 3, 3), x[2:].reshape(-1, 3, 3) + 1
+    expected = {"product": part @ y, "transposed c": y @ y + part.mT, "geam": part.mT + y}
+    with compiling.optimizations_on():
+        result = jax.jit(f)(*jax.device_put((x, y), jax.devices("cpu")[0]))
+    np.testing.assert_array_equal(result[len(y) :], expected[name])
 
 
 @pytest.mark.gpu

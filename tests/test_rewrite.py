@@ -208,6 +208,17 @@ def test_what_xla_would_have_fused_counts_against_the_kernel(dtype, size, left_a
     assert taken == {name: ["xla" if name in left_alone else "kernel"] for name in NEIGHBOURS}
 
 
+def test_dots_that_meet_share_the_cost_of_one_epilogue():
+    def three_dots(*xs):
+        return lax.clamp(*map(jnp.matmul, xs, xs[1:] + xs[:1]))
+
+    def one_dot(a, b, c):
+        return lax.clamp(a, a @ b, c)
+
+    assert routes(three_dots, "float32", *[(9, 9)] * 3) == ["kernel"] * 3
+    assert routes(one_dot, "float32", *[(9, 9)] * 3) == ["xla"]
+
+
 def test_a_dot_left_alone_within_calls_is_lowered_as_it_was(native):
     types = [jax.ShapeDtypeStruct((200_000, *shape), "float32") for shape in ((4, 4), (4,))]
 

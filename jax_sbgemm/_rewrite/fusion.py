@@ -55,11 +55,11 @@ class Fusion:
         operands = dict.fromkeys(variables(operand.value for operand in formula.operands))
         if fused is Fuses.ANYTHING:
             arrays = [each for each in (*operands, result) if not self._is_in_memory(each, result)]
-        else:
-            arrays = [each for each in operands if self._is_prologue(each, fused)]
-            if self._has_epilogue(result, fused) and not self.overwrites_operand(formula, result):
-                arrays.append(result)
-        return [_bytes(each) for each in arrays if each.aval.shape]  # type: ignore[attr-defined]
+            return [size for size in map(_bytes, arrays) if size]
+        sizes = [_bytes(each) for each in operands if self._is_prologue(each, fused)]
+        if self._has_epilogue(result, fused) and not self.overwrites_operand(formula, result):
+            sizes.append(_bytes(result) // self._dots_that_meet(result))
+        return [size for size in sizes if size]
 
     def overwrites_operand(self, formula: Formula, result: core.Var) -> bool:
         """Whether the result is stored into an array of which an operand is a part."""
@@ -114,6 +114,14 @@ class Fusion:
                 return False
             variable = reader.outvars[0]
         return True
+
+    def _dots_that_meet(self, result: core.Var) -> int:
+        """In its only reader. Just one of them can take that as its epilogue."""
+        reader = self._dataflow.only_reader(result)
+        assert reader
+        rivals = {each for each in variables(reader.invars) if self._dataflow.only_reader(each)}
+        makers = filter(None, map(self._dataflow.maker, rivals - {result}))
+        return 1 + sum(each.primitive is lax.dot_general_p for each in makers)
 
     def _is_at_hand(self, atom: Any) -> bool:
         """Whether no kernel need run to make it for Triton alone."""
@@ -175,4 +183,6 @@ def _broadcasts(shape: Any, target: Any) -> bool:
 
 
 def _bytes(variable: Any) -> int:
-    return math.prod(variable.aval.shape) * variable.aval.dtype.itemsize
+    """A scalar counts as nothing."""
+    shape = variable.aval.shape
+    return math.prod(shape) * variable.aval.dtype.itemsize if shape else 0

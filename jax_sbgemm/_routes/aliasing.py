@@ -10,12 +10,19 @@ XLA's own calls of cuBLAS have the same fault, so the route through XLA is guard
 import jax
 from jax import lax
 
+from jax_sbgemm import _compat
 from jax_sbgemm._plan.device import Device
 
 
 def guard_result(result: jax.Array, device: Device) -> jax.Array:
     """Gives a call's result a buffer of its own, unless it is bound for one that nothing reads."""
     return result if device.stacks_result else lax.optimization_barrier(result)
+
+
+def guard_loop(result: jax.Array, device: Device, always: bool = False) -> jax.Array:
+    """On a CPU, keeps XLA from running a loop and an update in place as one, if it would."""
+    is_exposed = device.platform == "cpu" and (always or _compat.CPU_OVERWRITES_INPUTS)
+    return lax.optimization_barrier(result) if is_exposed else result
 
 
 def guard_overwritten(operand: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax_sbgemm._plan.formula import Formula
 from jax_sbgemm._plan.geometry import orient
 from jax_sbgemm._plan.pairing import leader_first
 from jax_sbgemm._routes import cublas, elementwise, fused, geam, kernel, machine, xla
-from jax_sbgemm._routes.aliasing import guard_result
+from jax_sbgemm._routes.aliasing import guard_loop, guard_result
 
 _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply, "fused": fused.apply}
 
@@ -24,8 +24,13 @@ def compute(formula: Formula, device: Device) -> jax.Array:
         if has_addition(formula) and route in NATIVE_ROUTES:
             return geam.apply(formula, route, device)
         if not has_product(formula):
-            return elementwise.apply_without_product(formula)
-        return _APPLY[route](formula, device)
+            return guard_loop(elementwise.apply_without_product(formula), device)
+        result = _APPLY[route](formula, device)
+        if route in NATIVE_ROUTES:
+            return result
+        # A CPU would fuse a chain of products, and compute each element of one again for every
+        # use in the next. So a result that `auto` fuses is written out, as a dot's would be.
+        return guard_loop(result, device, always=(formula.route, route) == ("auto", "fused"))
     except CudaError as error:
         # Some faults of a compiler show only once it is asked to compile.
         machine.lose(route, error)

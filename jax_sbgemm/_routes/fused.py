@@ -6,7 +6,6 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_sbgemm._plan import cpu
 from jax_sbgemm._plan.device import Device
@@ -15,14 +14,6 @@ from jax_sbgemm._routes import elementwise
 
 
 def apply(formula: Formula, device: Device) -> jax.Array:
-    result = _multiply_and_sum(formula, device)
-    # On a CPU, XLA would fuse a chain of products, and compute each element of one again for
-    # every use in the next. So the result is written out, as a dot's would be.
-    is_chosen_on_cpu = device.platform == "cpu" and formula.route == "auto"
-    return lax.optimization_barrier(result) if is_chosen_on_cpu else result
-
-
-def _multiply_and_sum(formula: Formula, device: Device) -> jax.Array:
     product, summed = formula.terms[0], formula.summed
     # Rows, sum, columns: the order of two plain factors, which XLA then need not transpose.
     columns = without(formula.labels[-1:], product.factors[0].labels)
