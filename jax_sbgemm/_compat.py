@@ -34,6 +34,7 @@ CPU_OVERWRITES_INPUTS = (0, 11, 1) <= jax.__version_info__ < (0, 12, 2)
 
 TAG = "jax_sbgemm"
 _BODY_OF_CALL = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_BODY = _BODY_OF_CALL | {"scan": "jaxpr", "while": "body_jaxpr"}
 _MLIR = "jax._src.interpreters.mlir"
 
 _resolved_precisions: dict[tuple[str, str | None], Hashable] = {}
@@ -255,14 +256,17 @@ def plain_body(equation: Any) -> Any:
             return None
         if params["compiler_options_kvs"] or getattr(params["inline"], "name", "") == "XLA_LATE":
             return None
-    closed = params[_BODY_OF_CALL[name]]
+    closed = body(equation)
     return None if closed.consts else closed.jaxpr
 
 
+def body(call: Any) -> Any:
+    """The closed jaxpr of a loop, or of a call that `plain_body` takes."""
+    return call.params[_BODY[call.primitive.name]]
+
+
 def with_body(call: Any, closed: Any) -> Any:
-    """A scan, or a call that `plain_body` takes, with another closed jaxpr of the same type."""
-    name = _BODY_OF_CALL.get(call.primitive.name, "jaxpr")
-    return call.replace(params=call.params | {name: closed})
+    return call.replace(params=call.params | {_BODY[call.primitive.name]: closed})
 
 
 def live_equations(closed_jaxpr: Any) -> Iterator[Any]:

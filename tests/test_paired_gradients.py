@@ -200,7 +200,7 @@ def test_a_small_batch_is_not_paired():
 
 
 def test_jet_and_checkify_know_a_pair(any_size):
-    a, b, cotangent = random((3, 7, 3, 3), "float64")
+    a, b, cotangent = np.abs(random((3, 7, 3, 3), "float64"))  # So that no sum cancels.
     both = pulled_back(sb.gemm)
     assert is_paired(both, cotangent, a, b)
     series = [[each] for each in (a, b, cotangent)]

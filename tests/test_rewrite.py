@@ -219,6 +219,31 @@ def test_dots_that_meet_share_the_cost_of_one_epilogue():
     assert routes(one_dot, "float32", *[(9, 9)] * 3) == ["xla"]
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda step, x: lax.scan(lambda x, _: (step(x), x), x, length=9)[1],
+        lambda step, x: lax.while_loop(lambda x: x[0, 0, 0] < 9, step, x),
+    ],
+    ids=["scan", "while"],
+)
+@pytest.mark.parametrize(
+    ("batch", "products", "stays"), [(1000, 1, True), (1000, 12, False), (10**6, 1, False)]
+)
+def test_a_loop_that_waits_for_its_launches_keeps_its_dots(
+    native, monkeypatch, loop, batch, products, stays
+):
+    def step(x):
+        return functools.reduce(jnp.matmul, [x] * (products + 1))
+
+    skip_compilation(monkeypatch)
+    f, x = sb.accelerate(lambda x: loop(step, x)), jax.ShapeDtypeStruct((batch, 8, 8), "float64")
+    assert "xla" not in {plan.route for plan in sb.explain(sb.accelerate(step), "sm_90")(x)}
+    assert {plan.route == "xla" for plan in sb.explain(f, "sm_90")(x)} == {stays}
+    lowered = jax.jit(f).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert ("dot_general" in lowered) == stays
+
+
 def test_a_dot_left_alone_within_calls_is_lowered_as_it_was(native):
     types = [jax.ShapeDtypeStruct((200_000, *shape), "float32") for shape in ((4, 4), (4,))]
 

@@ -22,7 +22,7 @@ from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.flattening import flatten, has_products
-from jax_sbgemm._rewrite.planning import DeviceOf, Product, plan_tagged_products
+from jax_sbgemm._rewrite.planning import DeviceOf, Place, Product, plan_tagged_products
 from jax_sbgemm._routes import machine
 
 
@@ -91,7 +91,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
             avals = [operand.value.aval for operand in formula.operands]
             return partitioned(device, formula.with_values(avals))
 
-        return Plans(_Walk(device_of).plans(jaxpr, ends_in_memory=True))
+        return Plans(_Walk(device_of).plans(jaxpr, Place.PROGRAM))
 
     return plans
 
@@ -135,18 +135,18 @@ class _Walk:
 
     def __init__(self, device_of: DeviceOf) -> None:
         self._device_of = device_of
-        self._seen: dict[tuple[core.Jaxpr, bool], list[Plan]] = {}
+        self._seen: dict[tuple[core.Jaxpr, Place], list[Plan]] = {}
         self._failure = ""
 
-    def plans(self, jaxpr: core.Jaxpr, ends_in_memory: bool = False) -> list[Plan]:
-        if (jaxpr, ends_in_memory) not in self._seen:
-            self._seen[jaxpr, ends_in_memory] = self._list(jaxpr, ends_in_memory)
-        return self._seen[jaxpr, ends_in_memory]
+    def plans(self, jaxpr: core.Jaxpr, place: Place = Place.CALL) -> list[Plan]:
+        if (jaxpr, place) not in self._seen:
+            self._seen[jaxpr, place] = self._list(jaxpr, place)
+        return self._seen[jaxpr, place]
 
-    def _list(self, jaxpr: core.Jaxpr, ends_in_memory: bool) -> list[Plan]:
-        passed_on = ends_in_memory and hook.passes_ends_on(jaxpr)
+    def _list(self, jaxpr: core.Jaxpr, place: Place) -> list[Plan]:
+        within = hook.place_within(jaxpr, place)
         jaxpr = flatten(jaxpr) if has_products(jaxpr) else jaxpr
-        plans, tagged = [], self._tagged_products(jaxpr, ends_in_memory)
+        plans, tagged = [], self._tagged_products(jaxpr, place)
         for nth, equation in enumerate(jaxpr.eqns):
             if product := tagged.get(nth):
                 plans.append(_plan(types(product.formula), product.choice))
@@ -156,16 +156,18 @@ class _Walk:
                     plans.append(_plan(formula, choose(formula, self._device_of(equation, bound))))
             elif equation.primitive is pair_p:
                 plans += self._of_pair(equation)
+            is_loop = equation.primitive in (jax.lax.scan_p, jax.lax.while_p)
+            step = _compat.body(equation).jaxpr if is_loop else None
             for inner in _compat.inner_jaxprs(equation):
-                plans += self.plans(inner, passed_on or equation.primitive is jax.lax.scan_p)
+                plans += self.plans(inner, Place.LOOP if inner is step else within)
         return plans
 
-    def _tagged_products(self, jaxpr: core.Jaxpr, ends_in_memory: bool) -> dict[int, Product]:
+    def _tagged_products(self, jaxpr: core.Jaxpr, place: Place) -> dict[int, Product]:
         """Where lowering would rewrite nothing, the dots stay, and their plans say why."""
         tagged = {nth: each for nth, each in enumerate(jaxpr.eqns) if _compat.is_tagged(each)}
         if tagged and not self._failure and not self._obstacle:
             try:
-                return plan_tagged_products(jaxpr, self._device_of, ends_in_memory)
+                return plan_tagged_products(jaxpr, self._device_of, place)
             except Exception as error:
                 self._failure = f"the rewrite failed with {error!r}"
                 hook.warn_of_failure(error)

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from jax_sbgemm._plan import dtypes, precision, route_cost
-from jax_sbgemm._plan.choice import NATIVE_ROUTES, Choice
+from jax_sbgemm._plan.choice import NATIVE_ROUTES, Choice, has_product, is_symbolic
 from jax_sbgemm._plan.device import Gpu
 from jax_sbgemm._plan.formula import Formula, within, without
 from jax_sbgemm._plan.geometry import long_labels
 
 # The estimates are rough, so only a clear lead replaces a dot.
 _LEAST_LEAD = 1.15
+# XLA takes from 6 us to this long over a step of a loop, and any change to the step can tip it.
+_SLOWEST_LOOP_STEP = 25e-6
 # Below this many elements in its two factors, an f32 product goes to neither Triton nor cuBLAS.
 _FEWEST_FOR_A_LIBRARY = 100
 
@@ -68,6 +70,13 @@ def why_it_stays(
     if written_out:
         return f"XLA fuses it with neighbours that {choice.route} would have to write out"
     return "XLA's own loop may be as fast"
+
+
+def is_brief_step(dots: Sequence[Formula], gpu: Gpu) -> bool:
+    """Whether a loop with these products, as types, waits for its launches and not for them."""
+    known = (each for each in dots if has_product(each) and not is_symbolic(each))
+    seconds = (route_cost.least_dot_seconds(x, gpu, fuses(x) is Fuses.ANYTHING) for x in known)
+    return sum(seconds) < _SLOWEST_LOOP_STEP
 
 
 def _labels(dot: Formula) -> tuple[str, str, str, str]:

@@ -16,15 +16,16 @@ from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 
 from jax_sbgemm import _compat
+from jax_sbgemm._rewrite.planning import Place
 from jax_sbgemm._rewrite.rerouting import reroute
-from jax_sbgemm._rewrite.stacking import rewrite_scans
+from jax_sbgemm._rewrite.stacking import rewrite_loops
 
 
 @dataclass
 class _Lowering:
     """Of one program, whose inner jaxprs are lowered while the outer ones still are."""
 
-    ends_in_memory: bool = True
+    place: Place = Place.PROGRAM
     entered: bool = False
     failed: bool = False
 
@@ -61,9 +62,9 @@ def remedy(obstacle: str) -> str:
     )
 
 
-def passes_ends_on(jaxpr: core.Jaxpr) -> bool:
-    """Whether it only calls a jitted function, whose arguments and results are then its own."""
-    return [each.primitive for each in jaxpr.eqns] == [jit_p]
+def place_within(jaxpr: core.Jaxpr, place: Place) -> Place:
+    """Of a jaxpr's calls. If all it does is call a jitted function, that takes its place."""
+    return place if [each.primitive for each in jaxpr.eqns] == [jit_p] else Place.CALL
 
 
 def warn_of_failure(error: Exception) -> None:
@@ -85,22 +86,22 @@ def _is_heeded() -> bool:
 @contextlib.contextmanager
 def _rewritten(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> Iterator[core.Jaxpr]:
     lowering = _lowering.get() or _Lowering()
-    ends_in_memory, lowering.entered = lowering.ends_in_memory, True
+    place, lowering.entered = lowering.place, True
     if not lowering.failed:
         try:
-            jaxpr = _rewrite(jaxpr, module, ends_in_memory)
+            jaxpr = _rewrite(jaxpr, module, place)
         except Exception as error:  # Whatever it is, the program is right without us.
             lowering.failed = True
             warn_of_failure(error)
-    lowering.ends_in_memory = ends_in_memory and passes_ends_on(jaxpr)
+    lowering.place = place_within(jaxpr, place)
     token = _lowering.set(lowering)
     try:
         yield jaxpr
     finally:
         _lowering.reset(token)
-        lowering.ends_in_memory = ends_in_memory
+        lowering.place = place
 
 
-def _rewrite(jaxpr: core.Jaxpr, module: mlir.ModuleContext, ends_in_memory: bool) -> core.Jaxpr:
-    jaxpr = reroute(jaxpr, module, ends_in_memory)
-    return rewrite_scans(jaxpr, lambda body, in_memory: reroute(body, module, in_memory))
+def _rewrite(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
+    jaxpr = reroute(jaxpr, module, place)
+    return rewrite_loops(jaxpr, lambda body, its_place: reroute(body, module, its_place))

@@ -5,8 +5,10 @@ Lowering and `explain` both come here.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +29,14 @@ from jax_sbgemm._rewrite.fusion import Fusion
 DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
 
 
+class Place(Enum):
+    """What a jaxpr is the body of. The arguments and results of the first two lie in memory."""
+
+    PROGRAM = auto()
+    LOOP = auto()
+    CALL = auto()
+
+
 class Product(NamedTuple):
     formula: Formula  # Of the jaxpr's variables and literals.
     choice: Choice
@@ -34,23 +44,28 @@ class Product(NamedTuple):
 
 
 def plan_tagged_products(
-    jaxpr: core.Jaxpr, device_of: DeviceOf, ends_in_memory: bool
+    jaxpr: core.Jaxpr, device_of: DeviceOf, place: Place
 ) -> dict[int, Product]:
-    """By the place of each product's equation. `ends_in_memory` is as in `Fusion`."""
+    """By the index of each product's equation."""
     tagged = {nth: bare for nth, each in enumerate(jaxpr.eqns) if (bare := _tagged_product(each))}
     if not tagged:
         return {}
-    planner = _Planner(jaxpr, device_of, ends_in_memory)
+    planner = _Planner(jaxpr, device_of, place, [*map(types, tagged.values())])
     products = {nth: planner.plan(jaxpr.eqns[nth], bare) for nth, bare in tagged.items()}
     return {nth: product for nth, product in products.items() if product}
 
 
 class _Planner:
-    def __init__(self, jaxpr: core.Jaxpr, device_of: DeviceOf, ends_in_memory: bool) -> None:
+    def __init__(
+        self, jaxpr: core.Jaxpr, device_of: DeviceOf, place: Place, products: list[Formula]
+    ) -> None:
         dataflow = Dataflow(jaxpr)
-        self._fusion = Fusion(dataflow, ends_in_memory)
+        self._fusion = Fusion(dataflow, ends_in_memory=place is not Place.CALL)
         self._neighbours = Neighbours(dataflow, self._fusion.is_made_in_memory)
         self._device_of = device_of
+        self._is_brief_step = functools.cache(
+            lambda gpu: place is Place.LOOP and stock_dot.is_brief_step(products, gpu)
+        )
 
     def plan(self, equation: core.JaxprEqn, bare: Formula) -> Product | None:
         """None for a product of ours that is to be lowered as it is."""
@@ -95,6 +110,8 @@ class _Planner:
     def _why_it_stays(self, bare: Formula, product: Product, device: Device) -> str:
         formula, choice, last = product
         assert last
+        if choice.seconds is not None and self._is_brief_step(device.gpu):
+            return "the loop's step is so brief that launching it takes longer than its products"
         fused = stock_dot.fuses(types(bare))
         written_out = self._fusion.written_out(fused, formula, last.outvars[0])
         return stock_dot.why_it_stays(types(formula), choice, device.gpu, fused, written_out)

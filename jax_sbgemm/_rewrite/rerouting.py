@@ -21,19 +21,19 @@ from jax_sbgemm._primitive import device_for, gemm_p, pair_p
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
-from jax_sbgemm._rewrite.planning import plan_tagged_products
+from jax_sbgemm._rewrite.planning import Place, plan_tagged_products
 from jax_sbgemm._routes import dispatch, machine
 
 _untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKeyDictionary()
 
 
-def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, ends_in_memory: bool) -> core.Jaxpr:
+def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
     """Also takes the tags off."""
     if not any(map(_compat.is_tagged, jaxpr.eqns)):
         return jaxpr
     # An export for several platforms would need several plans.
     if len(module.platforms) == 1 and has_products(jaxpr):
-        jaxpr = _with_calls(flatten(jaxpr), module, ends_in_memory) or jaxpr
+        jaxpr = _with_calls(flatten(jaxpr), module, place) or jaxpr
     return _untagged(jaxpr)
 
 
@@ -55,9 +55,7 @@ def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:
     return _untagged_bodies[body]
 
 
-def _with_calls(
-    jaxpr: core.Jaxpr, module: mlir.ModuleContext, ends_in_memory: bool
-) -> core.Jaxpr | None:
+def _with_calls(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr | None:
     """None if every dot stays."""
 
     def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
@@ -68,7 +66,7 @@ def _with_calls(
         return device
 
     calls = {}
-    for nth, (formula, _, last) in plan_tagged_products(jaxpr, device_of, ends_in_memory).items():
+    for nth, (formula, _, last) in plan_tagged_products(jaxpr, device_of, place).items():
         if last:
             calls[id(last)] = _call(formula, last)
             if jaxpr.eqns[nth].primitive is not gemm_p:

@@ -16,16 +16,19 @@ from jax.extend.core.primitives import jit_p
 from jax_sbgemm import _compat
 from jax_sbgemm._primitive import gemm_p, stacked_gemm_p
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
+from jax_sbgemm._rewrite.planning import Place
 
-# Turns a jaxpr's dots into products of ours, given whether its ends are in memory.
-Reroute = Callable[[core.Jaxpr, bool], core.Jaxpr]
+# Turns a jaxpr's dots into products of ours.
+Reroute = Callable[[core.Jaxpr, Place], core.Jaxpr]
 
 
-def rewrite_scans(jaxpr: core.Jaxpr, reroute: Reroute) -> core.Jaxpr:
-    """Reroutes each scan's body here, where it is known to be one, and marks its products."""
+def rewrite_loops(jaxpr: core.Jaxpr, reroute: Reroute) -> core.Jaxpr:
+    """Reroutes each loop's body here, where it is known to be one, and marks a scan's products."""
     rewritten = {}
+    for loop in (each for each in jaxpr.eqns if each.primitive is lax.while_p):
+        rewritten[id(loop)] = _with_body(loop, reroute(_compat.body(loop).jaxpr, Place.LOOP))
     for scan in (each for each in jaxpr.eqns if each.primitive is lax.scan_p):
-        body, loops = reroute(scan.params["jaxpr"].jaxpr, True), _loops(**scan.params)
+        body, loops = reroute(_compat.body(scan).jaxpr, Place.LOOP), _loops(**scan.params)
         pairs = zip(scan.outvars, body.outvars, strict=True)
         stacked = [loops and _rank(outer.aval) > _rank(inner.aval) for outer, inner in pairs]
         rewritten[id(scan)] = _with_body(scan, _marked(body, stacked, reroute))
@@ -54,7 +57,7 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
     for equation in reversed(body.eqns):
         flags = [each in bound for each in equation.outvars]
         if equation.primitive is jit_p and any(flags):
-            inner = reroute(equation.params["jaxpr"].jaxpr, False)
+            inner = reroute(_compat.body(equation).jaxpr, Place.CALL)
             if (with_marks := _marked(inner, flags, reroute)) is not inner:
                 marked[id(equation)] = _with_body(equation, with_marks)
         elif equation.primitive is gemm_p and all(flags):
@@ -65,7 +68,7 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
 
 
 def _with_body(call: core.JaxprEqn, body: core.Jaxpr) -> core.JaxprEqn:
-    closed = call.params["jaxpr"]
+    closed = _compat.body(call)
     is_same = body is closed.jaxpr
     return call if is_same else _compat.with_body(call, core.ClosedJaxpr(body, closed.consts))
 
