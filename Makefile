@@ -8,24 +8,48 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	| awk -F, '/^[0-9]/ { found = 1; old += ($$1 + 0 < 580 || $$2 + 0 < 7.5) } \
 		END { if (found) print old ? "cuda12" : "cuda13" }')
 
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard ffi_src/*) \
-	$(wildcard jax_sbgemm/*.py jax_sbgemm/*/*.py jax_sbgemm/_cuda/kernels/*)
+# An editable install sees changes to the rest as they are made.
+NATIVE_SOURCES := pyproject.toml CMakeLists.txt $(wildcard ffi_src/*)
+CXX_FILES = $(shell find ffi_src jax_sbgemm tests -name '*.cuh' -o -name '*.cc' -o -name '*.h')
+INSTALL = $(VENV)/bin/pip install --quiet $(if $(filter .,$(PACKAGE)),--editable)
+PYTEST = $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test
+.PHONY: demo test quick lint format wheel
 
 demo: $(VENV)/installed
 	$(VENV)/bin/sbgemm demo
 
 test: $(VENV)/installed-for-tests
-	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	$(PYTEST)
+
+quick: $(VENV)/installed-for-tests
+	$(PYTEST) -m "not slow"
+
+lint: $(VENV)/installed-for-lint
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/installed-for-lint
+	$(VENV)/bin/ruff check --fix-only
+	$(VENV)/bin/ruff format
+	@$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+wheel:
+	.ci/wheel . dist
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: $(SOURCES) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet '$(PACKAGE)$(if $(CUDA),[$(CUDA)])'
+$(VENV)/installed: $(NATIVE_SOURCES) | $(VENV)/bin/pip
+	$(INSTALL) '$(PACKAGE)$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
-$(VENV)/installed-for-tests: $(SOURCES) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet '$(PACKAGE)[test,$(or $(CUDA),test-no-gpu)]'
+$(VENV)/installed-for-tests: $(NATIVE_SOURCES) | $(VENV)/bin/pip
+	$(INSTALL) '$(PACKAGE)[test,$(or $(CUDA),test-no-gpu)]'
 	touch $@ $(VENV)/installed
+
+$(VENV)/installed-for-lint: pyproject.toml | $(VENV)/bin/pip
+	$(INSTALL) '$(PACKAGE)[lint]'
+	touch $@

@@ -16,7 +16,7 @@ import numpy as np
 import jax_sbgemm as sb
 from jax_sbgemm._cli import cases, reference
 from jax_sbgemm._cli.timing import Timed, time_in_turns
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 MOVED_BYTES = 768_000_000
 # DTYPE:SIZE:OPS, then the batch size unless it is to move MOVED_BYTES.

@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from jax_sbgemm._cli import cases
-from jax_sbgemm._plan.dtypes import short_name
+from jax_sbgemm._ir.dtypes import short_name
 
 STYLES = {
     "jnp.matmul": {"color": "#d55e00", "marker": "s"},

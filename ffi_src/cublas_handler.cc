@@ -13,7 +13,7 @@ namespace sbgemm {
 namespace {
 
 // cuBLAS strides over kBatch. Each further axis is a loop of calls.
-enum Axis { kRow, kColumn, kDepth, kBatch, kFirstLooped };
+enum Axis { kRow, kColumn, kK, kBatch, kFirstLooped };
 enum Buffer { kA, kB, kD };
 
 constexpr uintptr_t kWorkspaceAlignment = 256;
@@ -104,9 +104,8 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::Result<ffi::
     std::vector<ffi::AnyBuffer> buffers = {inputs[0], inputs[1], *d};
     Axes axes(buffers, axis_of_dimension, kFirstLooped + looped_axes);
     if (d->element_count() == 0) return;
-    int64_t lda = op_a == kOpN ? Pitch(axes, kA, kRow, kDepth) : Pitch(axes, kA, kDepth, kRow);
-    int64_t ldb =
-        op_b == kOpN ? Pitch(axes, kB, kDepth, kColumn) : Pitch(axes, kB, kColumn, kDepth);
+    int64_t lda = op_a == kOpN ? Pitch(axes, kA, kRow, kK) : Pitch(axes, kA, kK, kRow);
+    int64_t ldb = op_b == kOpN ? Pitch(axes, kB, kK, kColumn) : Pitch(axes, kB, kColumn, kK);
     int64_t ldd = Pitch(axes, kD, kRow, kColumn);
 
     int64_t calls = CountCalls(axes, kFirstLooped);
@@ -123,7 +122,7 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::Result<ffi::
       // Column-major cuBLAS sees every matrix transposed, and D^T = op(B)^T @ op(A)^T.
       CheckCublas(cublas().cublasGemmStridedBatchedEx_64(
                       handle.get(), op_b, op_a, axes.extent(kColumn), axes.extent(kRow),
-                      axes.extent(kDepth), alpha,                                            //
+                      axes.extent(kK), alpha,                                                //
                       start(kB, call), CudaType(buffers[kB]), ldb, axes.stride(kB, kBatch),  //
                       start(kA, call), CudaType(buffers[kA]), lda, axes.stride(kA, kBatch),  //
                       beta, start(kD, call), CudaType(*d), ldd, axes.stride(kD, kBatch),

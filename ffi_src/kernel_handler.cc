@@ -1,4 +1,4 @@
-// Launches the kernel that a call carries. Its one parameter is `Arguments` of kernels/layout.cuh.
+// Launches the kernel that a call carries. Its one parameter is `Arguments` of layout.cuh.
 #include <cstdint>
 #include <map>
 #include <mutex>

@@ -1,8 +1,7 @@
-"""The disk cache of tilings and cubins. Whatever goes wrong with it costs only time."""
-
-from __future__ import annotations
+"""The disk cache of plans and cubins. Whatever goes wrong with it costs only time."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -23,6 +22,13 @@ def directory() -> Path:
 
 def key(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of the whole package's source, for the key of whatever its code works out."""
+    files = sorted(Path(__file__).parent.rglob("*"))
+    return key(*(file.read_bytes() for file in files if file.suffix in (".py", ".cuh")))
 
 
 def recall(key: str, make: Callable[[], bytes]) -> bytes:

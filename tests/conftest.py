@@ -7,11 +7,15 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already fill the cores.
+# The helpers come first, also for the scripts beside this file. The checkout comes last, for its
+# benchmarks, so that it cannot shadow an installed wheel.
+sys.path[:] = [str(Path(__file__).with_name("support")), *sys.path, str(Path(__file__).parents[1])]
 
 import emulation
 import gpu_compiler as compiling
@@ -19,7 +23,8 @@ import hypothesis
 import jax
 import pytest
 
-from jax_sbgemm._plan.choice import NATIVE_ROUTES, ROUTES
+from jax_sbgemm._routes.choice import ROUTES
+from jax_sbgemm._routes.route import NATIVE_ROUTES
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)
@@ -35,6 +40,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = jax.default_backend() == "gpu"
+# Part of the key of JAX's caches, which would otherwise serve a plan for the CPU.
+PLANNED_FOR_GPU = jax.make_user_context(False)
 if not HAS_GPU:
     # Most of the time would go to optimising programs that run once, to recording where their
     # operations came from, and to collecting the garbage of tracing them.
@@ -60,11 +67,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "no_gpu: stands in for a GPU, or for the lack of one")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, so never runs in parallel")
     config.addinivalue_line("markers", "gpu_compiler: needs XLA's GPU compiler, but no GPU")
+    config.addinivalue_line("markers", "slow: compiles kernels, starts processes or takes long")
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("JAX sees no GPU")
 
 
+def is_emulated(item):
+    route = getattr(item, "callspec", None) and item.callspec.params.get("route")
+    is_native = route in (*NATIVE_ROUTES, "auto for a GPU")
+    return is_native or not {"native", "emulator", "planned_for_gpu"}.isdisjoint(item.fixturenames)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_emulated, items):
+        item.add_marker("slow")
     unfit = {"no_gpu" if HAS_GPU else "gpu"}
     if not HAS_GPU and not compiling.is_installed():
         unfit.add("gpu_compiler")
@@ -91,7 +108,7 @@ def private_kernel_cache(tmp_path_factory):
 
 def start_emulator(own):
     """Workers and later runs share the compiled kernels in build/, until a source changes."""
-    files = [*sorted(emulation.KERNELS.iterdir()), *sorted(emulation.HERE.glob("*.*"))]
+    files = [*emulation.HEADERS, *sorted(emulation.HERE.glob("*.*"))]
     compiler = subprocess.check_output(["g++", "--version"])
     digest = hashlib.sha256(repr([compiler, *map(Path.read_bytes, files)]).encode()).hexdigest()
     kept = Path(__file__).parents[1] / "build" / "emulated"
@@ -119,11 +136,22 @@ def native(request, monkeypatch):
         request.getfixturevalue("emulator").plug_in(monkeypatch)
 
 
-@pytest.fixture(params=["auto", *ROUTES])
+@pytest.fixture
+def planned_for_gpu(request, monkeypatch):
+    """Has `auto` choose as on an H100, and runs its choice in emulation."""
+    if not HAS_GPU:
+        request.getfixturevalue("emulator").plug_in(monkeypatch, platform="cuda")
+    with PLANNED_FOR_GPU(True):
+        yield
+
+
+@pytest.fixture(params=["auto", *["auto for a GPU"] * (not HAS_GPU), *ROUTES])
 def route(request):
     if request.param in NATIVE_ROUTES:
         request.getfixturevalue("native")
-    return request.param
+    if request.param == "auto for a GPU":
+        request.getfixturevalue("planned_for_gpu")
+    return request.param.split()[0]
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 
 import jax_sbgemm as sb
 from jax_sbgemm._cli.timing import Timed, time_in_turns
-from jax_sbgemm._plan.choice import ROUTES
+from jax_sbgemm._routes.choice import ROUTES
 
 from ..kernel_times import kernel_table
 from .programs import WORKLOADS, multiply_and_sum

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import backends, tags
 from jax_sbgemm._rewrite import hook
 
 _Arguments = ParamSpec("_Arguments")
@@ -104,9 +104,9 @@ def _call_tagged(f: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Re
     if hook.install():
         return f(*args, **kwargs)
     # A mere trace must not start the backends, and the check would.
-    if _compat.has_started():
+    if backends.has_started():
         _check_once()
-    with _compat.tagging():
+    with tags.tagging():
         return f(*args, **kwargs)
 
 

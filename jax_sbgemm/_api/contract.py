@@ -1,7 +1,5 @@
 """`matmul`, `dot_general` and `einsum`. JAX says what the result is, and we compute it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable
@@ -14,9 +12,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sbgemm import _compat
-from jax_sbgemm._api import operands, options
+from jax_sbgemm._api.arguments import operands, options
 from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._compat import numerics, spmd, tags, versions
 from jax_sbgemm._primitive import evaluate
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.dots import dot_formula
@@ -110,7 +108,7 @@ def einsum(
     for nth, place in enumerate(places):
         arguments[place] = operands.check_array(f"operand {nth}", arguments[place])
     with _folding():
-        return _compat.einsum_with(
+        return numerics.einsum_with(
             _dot_general_by(route),
             *arguments,
             out=out,
@@ -124,12 +122,12 @@ def einsum(
 def _parse(precision: Any, preferred: Any, out_sharding: OutSharding, route: Any) -> _Options:
     options.check_route(route)
     dtype = None if preferred is None else operands.parse_dtype(preferred)
-    return _Options(_compat.resolve_precision(precision), dtype, out_sharding, route)
+    return _Options(numerics.resolve_precision(precision), dtype, out_sharding, route)
 
 
 def _folding() -> contextlib.AbstractContextManager:
     """A tagged product takes in the transposes, conjugates and broadcasts around it."""
-    return contextlib.nullcontext() if hook.install() else _compat.tagging()
+    return contextlib.nullcontext() if hook.install() else tags.tagging()
 
 
 @functools.cache
@@ -138,7 +136,7 @@ def _dot_general_by(route: options.Route) -> Callable[..., jax.Array]:
     return functools.partial(dot_general, route=route)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=_compat.INLINE)
+@functools.partial(jax.jit, static_argnums=2, inline=versions.INLINE)
 def _matmul(a: jax.Array, b: jax.Array, static: _Options) -> jax.Array:
     with _folding():
         result = gemm(
@@ -151,7 +149,7 @@ def _matmul(a: jax.Array, b: jax.Array, static: _Options) -> jax.Array:
     return _conform(result, _result_type(jnp.matmul, a, b, static))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=_compat.INLINE)
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=versions.INLINE)
 def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, static: _Options) -> jax.Array:
     stock = functools.partial(lax.dot_general, dimension_numbers=numbers)
     try:
@@ -180,11 +178,11 @@ def _result_type(stock: Callable[..., Any], a: jax.Array, b: jax.Array, static: 
 
 
 def _conform(result: jax.Array, expected: Any) -> jax.Array:
-    if _compat.is_unreduced(expected):
+    if spmd.is_unreduced(expected):
         raise NotImplementedError(
             f"The result would be {expected}, but jax_sbgemm completes every sum over devices. "
             "Use JAX's own function for an unreduced or reduced result."
         )
     if jax.typeof(result).sharding.spec != expected.sharding.spec:
         result = jax.sharding.reshard(result, expected.sharding)
-    return _compat.weaken(result) if expected.weak_type else result
+    return numerics.weaken(result) if expected.weak_type else result

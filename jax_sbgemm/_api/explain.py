@@ -1,7 +1,5 @@
 """`explain`: asks the planner about every product of a function."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +10,17 @@ import numpy as np
 from jax.extend import core
 from tabulate import tabulate
 
-from jax_sbgemm import _compat
-from jax_sbgemm._api import operands
-from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.choice import Choice, choose, choose_pair
-from jax_sbgemm._plan.device import KNOWN_GPUS, Device
-from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._api.arguments import operands
+from jax_sbgemm._compat import backends, jaxprs, spmd, tags
+from jax_sbgemm._ir import Device, Formula, Operand, dtypes
+from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.flattening import flatten, has_products
 from jax_sbgemm._rewrite.planning import DeviceOf, Place, Product, plan_tagged_products
 from jax_sbgemm._routes import machine
+from jax_sbgemm._routes.choice import Choice, choose, choose_one_launch
 
 
 @dataclass(frozen=True)
@@ -81,12 +78,12 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
     def plans(*args: Any, **kwargs: Any) -> Plans:
         device = _device(target)
         jaxpr = _trace(f, args, kwargs)
-        shardings = [*map(_sharding, jax.tree.leaves((args, kwargs))), *_compat.shardings(jaxpr)]
+        shardings = [*map(_sharding, jax.tree.leaves((args, kwargs))), *jaxprs.shardings(jaxpr)]
         spread = any(getattr(each, "num_devices", 1) > 1 for each in shardings)
 
         def device_of(equation: Any, formula: Formula) -> Device:
             mesh = equation.outvars[0].aval.sharding.mesh
-            if not (spread if mesh.empty else _compat.spans_devices(mesh, mesh.manual_axes)):
+            if not (spread if mesh.empty else spmd.spans_devices(mesh, mesh.manual_axes)):
                 return device
             avals = [operand.value.aval for operand in formula.operands]
             return partitioned(device, formula.with_values(avals))
@@ -99,7 +96,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
 def _device(target: str | None) -> Device:
     if target in KNOWN_GPUS:
         return Device("cuda", KNOWN_GPUS[target])
-    return machine.describe(target or _compat.default_platform())
+    return machine.describe(target or backends.default_platform())
 
 
 def _sharding(leaf: Any) -> Any:
@@ -115,7 +112,7 @@ def _trace(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> core.J
         args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | traced).values())
         return [leaf for leaf in jax.tree.leaves(f(*args, **kwargs)) if _is_array(leaf)]
 
-    return _compat.live_jaxpr(jax.make_jaxpr(call)(arrays))
+    return jaxprs.live_jaxpr(jax.make_jaxpr(call)(arrays))
 
 
 def _is_array(leaf: Any) -> bool:
@@ -157,14 +154,14 @@ class _Walk:
             elif equation.primitive is pair_p:
                 plans += self._of_pair(equation)
             is_loop = equation.primitive in (jax.lax.scan_p, jax.lax.while_p)
-            step = _compat.body(equation).jaxpr if is_loop else None
-            for inner in _compat.inner_jaxprs(equation):
+            step = jaxprs.body(equation).jaxpr if is_loop else None
+            for inner in jaxprs.inner_jaxprs(equation):
                 plans += self.plans(inner, Place.LOOP if inner is step else within)
         return plans
 
     def _tagged_products(self, jaxpr: core.Jaxpr, place: Place) -> dict[int, Product]:
         """Where lowering would rewrite nothing, the dots stay, and their plans say why."""
-        tagged = {nth: each for nth, each in enumerate(jaxpr.eqns) if _compat.is_tagged(each)}
+        tagged = {nth: each for nth, each in enumerate(jaxpr.eqns) if tags.is_tagged(each)}
         if tagged and not self._failure and not self._obstacle:
             try:
                 return plan_tagged_products(jaxpr, self._device_of, place)
@@ -187,9 +184,8 @@ class _Walk:
         bound = pair.with_values(equation.params["formulas"], equation.invars)
         formulas = [*map(types, bound)]
         device = self._device_of(equation, bound[0])
-        if not equation.params["added"] and choose_pair(formulas, device):
-            reason = "both gradients share one launch, which reads the cotangent once"
-            return [_plan(formula, Choice("kernel", reason, ())) for formula in formulas]
+        if not equation.params["added"] and (choice := choose_one_launch(formulas, device)):
+            return [_plan(formula, choice) for formula in formulas]
         apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
         return self.plans(apart(*(each.aval for each in equation.invars)).jaxpr)
 

@@ -1,12 +1,10 @@
 """`geam`: the scaled sum of row-major matrices."""
 
-from __future__ import annotations
-
 import jax
 from jax.typing import ArrayLike
 
-from jax_sbgemm._api import options
-from jax_sbgemm._api.labelling import GeamLabelling
+from jax_sbgemm._api.arguments import options
+from jax_sbgemm._api.arguments.labelling import GeamLabelling
 from jax_sbgemm._api.multiply_add import multiply_add
 
 

@@ -1,13 +1,11 @@
 """`gemm`: the scaled product of row-major matrices."""
 
-from __future__ import annotations
-
 import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sbgemm._api import options
-from jax_sbgemm._api.labelling import Labelling
+from jax_sbgemm._api.arguments import options
+from jax_sbgemm._api.arguments.labelling import Labelling
 from jax_sbgemm._api.multiply_add import multiply_add
 
 

@@ -1,6 +1,6 @@
 """`register_handlers`: for a process that runs compiled programs without lowering them."""
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import backends
 from jax_sbgemm._routes import machine
 
 
@@ -15,5 +15,5 @@ def register_handlers() -> None:
         >>> import jax_sbgemm as sb
         >>> sb.register_handlers()
     """
-    if _compat.cuda_devices():
-        machine.warn_of_losses(machine.describe("cuda"))
+    if backends.cuda_devices():
+        machine.warn_of_losses("auto", machine.describe("cuda"))

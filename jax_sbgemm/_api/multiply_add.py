@@ -1,7 +1,5 @@
 """`alpha * op(a) @ op(b) + beta * c` in any layout: checks, labels and binds the primitive."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sbgemm import _compat
-from jax_sbgemm._api import operands, options, scalar_cache, scalars
-from jax_sbgemm._api.labelling import GeamLabelling, Labelling
-from jax_sbgemm._api.page_labelling import PageLabelling
-from jax_sbgemm._plan.formula import Formula, Operand, Term
+from jax_sbgemm._api.arguments import operands, options, scalar_cache, scalars
+from jax_sbgemm._api.arguments.labelling import GeamLabelling, Labelling
+from jax_sbgemm._api.arguments.page_labelling import PageLabelling
+from jax_sbgemm._compat import numerics, versions
+from jax_sbgemm._ir import Formula, Operand, Term
 from jax_sbgemm._primitive import evaluate, evaluate_without_addend
 from jax_sbgemm._rewrite import hook
 
@@ -48,7 +46,7 @@ def multiply_add(
     static = _Static(
         layout,
         options.parse_transpose(transpose),
-        None if precision is None else _compat.resolve_precision(precision),
+        None if precision is None else numerics.resolve_precision(precision),
         None if preferred is None else operands.parse_dtype(preferred),
         route,
     )
@@ -81,7 +79,7 @@ def _named(layout: Layout, *arrays: Any) -> dict[str, Any]:
     return {name: array for name, array in pairs if array is not None}
 
 
-@functools.partial(jax.jit, static_argnums=5, inline=_compat.INLINE)
+@functools.partial(jax.jit, static_argnums=5, inline=versions.INLINE)
 def _gemm(
     a: jax.Array,
     b: Any,
@@ -116,7 +114,7 @@ def _gemm(
             c = lax.convert_element_type(c, accumulator)
         terms.append(Term((labelling.addend(c),), scale("beta", beta, static.beta)))
 
-    precision = _compat.resolve_precision(static.precision)
+    precision = numerics.resolve_precision(static.precision)
     formula = Formula(
         tuple(terms), labelling.labels, dtype, accumulator, precision, static.route, from_geam
     )

@@ -1,7 +1,5 @@
 """MATLAB's `gpucoder.stridedMatrixMultiply` and `gpucoder.stridedMatrixMultiplyAdd`."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from typing import Any
@@ -10,10 +8,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_sbgemm._api import options
+from jax_sbgemm._api.arguments import options
+from jax_sbgemm._api.arguments.page_labelling import PageLabelling
 from jax_sbgemm._api.multiply_add import multiply_add
-from jax_sbgemm._api.page_labelling import PageLabelling
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 
 def strided_matrix_multiply_add(

@@ -1,7 +1,5 @@
 """`sbgemm bench`: every route beside every peer and the memory floor, in one run."""
 
-from __future__ import annotations
-
 import csv
 import functools
 import os

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 SYNTAX = (
     "DTYPE:MxNxK or DTYPE:N for a cube, then any of :NT (the ops), :sharedA, :sharedB, :axpy "

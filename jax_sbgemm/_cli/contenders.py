@@ -1,7 +1,5 @@
 """The ways to compute a case: our routes, and what a user could write instead."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util
@@ -19,7 +17,7 @@ from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli.cases import Case
 from jax_sbgemm._cli.reference import apply_op
 from jax_sbgemm._cli.timing import Timed
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 OURS = ("auto", "kernel", "cublas", "xla", "fused")
 JAX_PEERS = ("jnp.matmul", "multiply_sum")

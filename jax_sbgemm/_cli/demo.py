@@ -1,7 +1,5 @@
 """`sbgemm demo`: the reference examples against NumPy, then a race."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

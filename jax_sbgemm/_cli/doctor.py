@@ -1,7 +1,5 @@
 """`sbgemm doctor`: what is installed, whether it works, and the remedy where it does not."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import tempfile
@@ -12,14 +10,16 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from jax_sbgemm import __version__, _cache, _compat
+from jax_sbgemm import __version__, _cache
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli import reference
+from jax_sbgemm._compat import backends
 from jax_sbgemm._cuda import driver, runtime
 from jax_sbgemm._cuda.libraries import CudaError, Missing
-from jax_sbgemm._plan.choice import NATIVE_ROUTES, ROUTES
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._routes import machine
+from jax_sbgemm._routes.choice import ROUTES
+from jax_sbgemm._routes.route import NATIVE_ROUTES
 
 OK, ABSENT, BROKEN = "ok", "absent", "BROKEN"
 
@@ -67,11 +67,8 @@ def _driver() -> str:
 
 
 def _gpu() -> str:
-    gpu, devices = runtime.gpu(), _compat.cuda_devices()
-    return (
-        f"{len(devices)} x {devices[0].device_kind}, sm_{gpu.capability}, "
-        f"{gpu.multiprocessors} multiprocessors"
-    )
+    gpu, devices = runtime.gpu(), backends.cuda_devices()
+    return f"{len(devices)} x {devices[0].device_kind}, sm_{gpu.capability}, {gpu.sm_count} SMs"
 
 
 def _cublas() -> str:

@@ -1,13 +1,11 @@
 """Checks a result against NumPy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 _TF32_EPSILON = 2.0**-10
 

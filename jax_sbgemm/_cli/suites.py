@@ -1,13 +1,11 @@
 """The named sets of cases, and the random sweep."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from dataclasses import replace
 
 from jax_sbgemm._cli.cases import Case, parse
-from jax_sbgemm._plan import dtypes
+from jax_sbgemm._ir import dtypes
 
 _LARGEST_SWEPT_SIZE = 512
 

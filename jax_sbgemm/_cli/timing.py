@@ -1,7 +1,5 @@
 """Times functions in turns, since a function's place in a run can change its time by a tenth."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import random

@@ -3,11 +3,11 @@
 import ctypes
 
 from jax_sbgemm._cuda import libraries
-from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._ir import Gpu
 
 _ATTRIBUTES = {
     "kilohertz": 13,
-    "multiprocessors": 16,
+    "sm_count": 16,
     "memory_kilohertz": 36,
     "memory_bus_bits": 37,
     "major": 75,
@@ -51,7 +51,7 @@ def describe_gpu(ordinal: int) -> Gpu:
     nominal_bandwidth = 2e3 * read["memory_kilohertz"] * read["memory_bus_bits"] / 8
     return Gpu(
         capability=10 * read["major"] + read["minor"],
-        multiprocessors=read["multiprocessors"],
+        sm_count=read["sm_count"],
         shared_bytes=read["shared_bytes"],
         clock=1e3 * read["kilohertz"],
         # A GPU that shares the host's memory reports no rate.

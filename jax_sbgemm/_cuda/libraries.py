@@ -1,12 +1,11 @@
 """Finds the CUDA libraries, preferring the very copies that JAX's plugin loaded."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 DRIVER = "libcuda.so.1"
 INSTALL_CUDA = (
@@ -66,7 +65,7 @@ class _SymbolInfo(ctypes.Structure):
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
 
-def entry_point(library: ctypes.CDLL, name: str) -> ctypes._NamedFuncPointer:
+def entry_point(library: ctypes.CDLL, name: str) -> Any:
     try:
         return library[name]
     except AttributeError as error:

@@ -3,8 +3,6 @@
 Nothing here runs at import, so no installation, however broken, can keep JAX from starting.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib
@@ -14,11 +12,11 @@ from types import ModuleType
 
 import jax
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import backends, versions
 from jax_sbgemm._cuda import driver, libraries
 from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._cuda.nvrtc import Nvrtc
-from jax_sbgemm._plan.device import Gpu
+from jax_sbgemm._ir import Gpu
 
 # Raise a target's version whenever its attributes change: JAX's persistent cache outlives us.
 KERNEL_TARGET = "jax_sbgemm_kernel_v1"
@@ -28,7 +26,7 @@ GEAM_TARGET = "jax_sbgemm_geam_v1"
 
 @functools.cache
 def gpu() -> Gpu:
-    devices = _compat.cuda_devices()
+    devices = backends.cuda_devices()
     if not devices:
         raise libraries.Missing(
             f"JAX sees no NVIDIA GPU; if there is one, {libraries.INSTALL_CUDA}"
@@ -42,10 +40,10 @@ def native_module() -> ModuleType:
         module = importlib.import_module("jax_sbgemm._native")
     except ImportError as error:
         raise CudaError(
-            f"the native module does not load ({error}); reinstall jax-sbgemm, or start Python "
-            "outside the checkout's root"
+            f"the native module does not load ({error}); reinstall jax-sbgemm, with "
+            "`pip install -e` if Python starts in the checkout's root"
         ) from None
-    built, running = module.ffi_version, _compat.ffi_version()
+    built, running = module.ffi_version, versions.ffi_version()
     if built[0] != running[0] or built > running:
         raise CudaError(
             f"jax-sbgemm was built on FFI headers {built[0]}.{built[1]}, and this jaxlib has "
@@ -56,12 +54,12 @@ def native_module() -> ModuleType:
 
 @functools.cache
 def nvrtc() -> Nvrtc:
-    return Nvrtc(_compat.cuda_majors())
+    return Nvrtc(backends.cuda_majors())
 
 
 def cublas() -> tuple[Path, str]:
     """Its file and its version."""
-    library = libraries.load("cublas", _compat.cuda_majors())
+    library = libraries.load("cublas", backends.cuda_majors())
     numbers = [ctypes.c_int() for _ in range(3)]
     for field, number in enumerate(numbers):
         libraries.entry_point(library, "cublasGetProperty")(field, ctypes.byref(number))

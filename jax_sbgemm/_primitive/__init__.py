@@ -8,12 +8,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import registries, spmd
 from jax_sbgemm._primitive import autodiff, batching, lowering, pair, shapes, taylor
 from jax_sbgemm._primitive.core import evaluate, evaluate_without_addend, gemm_p, stacked_gemm_p
 from jax_sbgemm._primitive.lowering import device_for
 from jax_sbgemm._primitive.pair import pair_p
-from jax_sbgemm._primitive.sharding import partitioned
+from jax_sbgemm._primitive.sharding.partitioning import partitioned
 
 __all__ = [
     "device_for",
@@ -29,16 +29,16 @@ gemm_p.def_abstract_eval(shapes.abstract_eval)
 jax_batching.primitive_batchers[gemm_p] = batching.batch
 ad.primitive_jvps[gemm_p] = autodiff.jvp
 ad.primitive_transposes[gemm_p] = autodiff.transpose
-_compat.register_jet(gemm_p, taylor.series)
-_compat.check_for_nan(gemm_p)
+registries.register_jet(gemm_p, taylor.series)
+registries.check_for_nan(gemm_p)
 
 pair_p.def_abstract_eval(pair.abstract_eval)
 jax_batching.primitive_batchers[pair_p] = pair.batch
 ad.primitive_jvps[pair_p] = pair.jvp
 ad.primitive_transposes[pair_p] = autodiff.transpose_pair
-_compat.register_dce(pair_p, pair.drop_unused)
-_compat.register_jet(pair_p, taylor.series_of_pair)
-_compat.check_for_nan(pair_p)
+registries.register_dce(pair_p, pair.drop_unused)
+registries.register_jet(pair_p, taylor.series_of_pair)
+registries.check_for_nan(pair_p)
 
 stacked_gemm_p.def_abstract_eval(shapes.abstract_eval)
 
@@ -48,7 +48,7 @@ _LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     stacked_gemm_p: partial(lowering.lower, stacked=True),
 }
 for _primitive, _lower in _LOWERINGS.items():
-    _compat.leave_partitioning_to_xla(_primitive)
+    spmd.leave_partitioning_to_xla(_primitive)
     mlir.register_lowering(_primitive, partial(_lower, platform="not CUDA"))
     for _platform in ("cpu", "cuda", "tpu"):
         mlir.register_lowering(_primitive, partial(_lower, platform=_platform), platform=_platform)

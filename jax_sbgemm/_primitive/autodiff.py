@@ -1,7 +1,5 @@
 """Derivatives. A term is linear in each operand, so every rule rebinds the primitive."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.formula import Formula, Operand, Term, unique, within
-from jax_sbgemm._plan.pairing import may_pair_gradients
+from jax_sbgemm._ir import Formula, Operand, Term, dtypes, unique, within
+from jax_sbgemm._kernels.pair.search import may_pair_gradients
 from jax_sbgemm._primitive import pair
 from jax_sbgemm._primitive.core import as_array, as_type, evaluate, gemm_p, widened
 

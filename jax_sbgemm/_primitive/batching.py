@@ -1,13 +1,11 @@
 """vmap: the mapped axis becomes one more label, so nothing moves."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
 
-from jax_sbgemm._plan.formula import Formula, Operand
+from jax_sbgemm._ir import Formula, Operand
 from jax_sbgemm._primitive.core import as_array, evaluate
 
 

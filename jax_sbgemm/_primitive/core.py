@@ -1,7 +1,5 @@
 """The primitive, and the one way to bind it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.formula import Formula, Operand, Term, within, without
+from jax_sbgemm._compat import spmd
+from jax_sbgemm._ir import Formula, Operand, Term, dtypes, within, without
 from jax_sbgemm._primitive.shapes import abstract_eval
 
 gemm_p = Primitive("sbgemm")
@@ -38,7 +35,7 @@ def evaluate(formula: Formula) -> jax.Array:
 
     # In shard_map, this cast is what transposes into the sum over devices.
     values = [operand.value for operand in formula.operands]
-    varying = frozenset().union(*map(_compat.varying_axes, values))
+    varying = frozenset().union(*map(spmd.varying_axes, values))
     values = [vary(value, varying) for value in values]
     return gemm_p.bind(*values, formula=formula.with_values([None] * len(values)))
 
@@ -67,7 +64,7 @@ def evaluate_without_addend(formula: Formula) -> jax.Array:
     avals = [jax.typeof(operand.value) for operand in formula.operands]
     labels = within(formula.labels, formula.terms[0].labels)
     product = evaluate(replace(widened(formula, labels), terms=formula.terms[:1], labels=labels))
-    product = vary(product, frozenset().union(*map(_compat.varying_axes, avals)))
+    product = vary(product, frozenset().union(*map(spmd.varying_axes, avals)))
     return as_type(Operand(product, labels), formula.labels, abstract_eval(*avals, formula=formula))
 
 
@@ -83,7 +80,7 @@ def widened(formula: Formula, labels: str) -> Formula:
 
 
 def vary(value: jax.Array, axes: frozenset) -> jax.Array:
-    missing = axes - _compat.varying_axes(value)
+    missing = axes - spmd.varying_axes(value)
     return lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
 
 

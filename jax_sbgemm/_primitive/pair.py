@@ -4,8 +4,6 @@ A product's tangent is an `added` pair, `da b + a db`, and transposes into a pai
 Every other rule takes a pair apart into two bindings of the primitive.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, xla
 
-from jax_sbgemm._plan.formula import Formula, Operand, Term
+from jax_sbgemm._ir import Formula, Operand, Term
 from jax_sbgemm._primitive import shapes
 from jax_sbgemm._primitive.core import as_array, evaluate, gemm_p
 

@@ -1,13 +1,11 @@
 """Abstract evaluation."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._ir import Formula
 
 
 def abstract_eval(*avals: ShapedArray, formula: Formula) -> ShapedArray:

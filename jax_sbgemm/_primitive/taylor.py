@@ -1,7 +1,5 @@
 """Taylor series, for `jax.experimental.jet`. Its rules take and give the series' coefficients."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
@@ -11,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jax_sbgemm._plan.formula import Formula, Operand, Term, within
+from jax_sbgemm._ir import Formula, Operand, Term, within
 from jax_sbgemm._primitive.core import as_array, as_type, evaluate, gemm_p
 
 

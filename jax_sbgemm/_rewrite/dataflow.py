@@ -1,7 +1,5 @@
 """Which equation makes, and which read, each variable of a jaxpr."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A `dot_general` as a formula."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -10,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.formula import Formula, Operand, Term, alphabet, without
+from jax_sbgemm._compat import numerics
+from jax_sbgemm._ir import Formula, Operand, Term, dtypes, without
+from jax_sbgemm._ir.formula import alphabet
 
 
 def dot_formula(
@@ -43,7 +41,7 @@ def dot_formula(
 def formula_of_dot(equation: Any) -> Formula:
     """Its operands' values are the equation's variables and literals."""
     lhs, rhs = (atom.aval for atom in equation.invars)
-    precision = _compat.resolve_precision(equation.params["precision"] or "default")
+    precision = numerics.resolve_precision(equation.params["precision"] or "default")
     dtype = equation.outvars[0].aval.dtype
     formula = dot_formula(lhs, rhs, equation.params["dimension_numbers"], dtype, precision)
     return formula.with_values(equation.invars)

@@ -1,7 +1,5 @@
 """Inlines the calls that only wrap a jaxpr, as XLA will, so that a product sees its neighbours."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._primitive import gemm_p
 
 # Nested calls can hold exponentially many equations, so a longer body stays a call.
@@ -29,7 +27,7 @@ def flatten(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 def inlined_body(equation: core.JaxprEqn) -> core.Jaxpr | None:
     """The jaxpr that `flatten` puts in an equation's place, if it does."""
-    body = _compat.plain_body(equation) if _compat.is_tagged(equation) else None
+    body = jaxprs.plain_body(equation) if tags.is_tagged(equation) else None
     return body if body and len(flatten(body).eqns) <= _LONGEST_BODY else None
 
 

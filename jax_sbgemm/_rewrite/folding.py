@@ -5,8 +5,6 @@ beside one would be a pass over memory of its own. Here an operand's value is a 
 or literal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,9 +16,9 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import add_jaxvals_p
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan import dtypes
-from jax_sbgemm._plan.formula import Formula, Operand, Term, alphabet, within, without
+from jax_sbgemm._compat import jaxprs
+from jax_sbgemm._ir import Formula, Operand, Term, dtypes, within, without
+from jax_sbgemm._ir.formula import alphabet
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 
 # Multiplying by one of these is exact, and so near 1 that it may move across a sum or past another
@@ -118,7 +116,7 @@ class Neighbours:
             return self._absorb_scales(formula, result, reader, fresh)
         if reader.primitive in (lax.add_p, add_jaxvals_p, lax.sub_p):
             return self._absorb_addend(formula, result, reader, fresh)
-        if reader.primitive is lax.reduce_sum_p and _compat.is_plain(reader, known=["axes"]):
+        if reader.primitive is lax.reduce_sum_p and jaxprs.is_plain(reader, known=["axes"]):
             summed = "".join(formula.labels[axis] for axis in reader.params["axes"])
             is_batch = not any(without(summed, factor.labels) for factor in term.factors)
             # A scale below 1 may be all that keeps the sum from overflowing.

@@ -3,8 +3,6 @@
 Where a jaxpr does not show whether an array is written anyway, it counts as one that is not.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -12,12 +10,12 @@ from typing import Any
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan.choice import NATIVE_ROUTES
-from jax_sbgemm._plan.formula import Formula
-from jax_sbgemm._plan.stock_dot import Fuses, fuses
+from jax_sbgemm._compat import jaxprs
+from jax_sbgemm._ir import Formula
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
+from jax_sbgemm._routes.route import NATIVE_ROUTES
+from jax_sbgemm._routes.xla.dots import Fuses, fuses
 
 # These primitives read from memory and write to it, whatever is around them.
 _UNFUSED = {
@@ -154,7 +152,7 @@ class Fusion:
     def _is_unfused(self, equation: Any) -> bool:
         if equation.primitive is lax.dot_general_p:
             return fuses(types(formula_of_dot(equation))) is not Fuses.ANYTHING
-        inner = _compat.inner_jaxprs(equation)
+        inner = jaxprs.inner_jaxprs(equation)
         return equation.primitive.name in _UNFUSED or any(map(self._holds_unfused, inner))
 
     def _is_elementwise(self, equation: Any, fused: Fuses) -> bool:

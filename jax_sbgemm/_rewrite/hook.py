@@ -1,7 +1,5 @@
 """Puts the rewrite between JAX and the lowering of each jaxpr, and sees that it can do no harm."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import warnings
@@ -15,7 +13,7 @@ from jax.extend import core
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import tags
 from jax_sbgemm._rewrite.planning import Place
 from jax_sbgemm._rewrite.rerouting import reroute
 from jax_sbgemm._rewrite.stacking import rewrite_loops
@@ -37,7 +35,7 @@ _lowering: ContextVar[_Lowering | None] = ContextVar("lowering", default=None)
 def install() -> str:
     """Has jaxprs rewritten from now on. Returns why that cannot be, or nothing."""
     try:
-        _compat.wrap_lowering(_rewritten)
+        tags.wrap_lowering(_rewritten)
     except (ImportError, AttributeError, TypeError) as error:
         return str(error)
     return ""
@@ -78,9 +76,9 @@ def warn_of_failure(error: Exception) -> None:
 
 def _is_heeded() -> bool:
     _lowering.set(lowering := _Lowering())
-    negate = jax.jit(_compat.tagging()(lambda x: jax.lax.neg(x)))
+    negate = jax.jit(tags.tagging()(lambda x: jax.lax.neg(x)))
     text = negate.lower(jax.ShapeDtypeStruct((), "float32")).as_text()
-    return lowering.entered and _compat.TAG not in text
+    return lowering.entered and tags.TAG not in text
 
 
 @contextlib.contextmanager

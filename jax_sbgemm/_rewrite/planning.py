@@ -3,8 +3,6 @@
 Lowering and `explain` both come here.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,16 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan import dtypes, stock_dot
-from jax_sbgemm._plan.choice import Choice, choose, has_product, is_symbolic
-from jax_sbgemm._plan.device import Device
-from jax_sbgemm._plan.formula import Formula
+from jax_sbgemm._compat import jaxprs, spmd, tags
+from jax_sbgemm._ir import Device, Formula, dtypes
 from jax_sbgemm._primitive import gemm_p
+from jax_sbgemm._rewrite import stock_dot
 from jax_sbgemm._rewrite.dataflow import Dataflow
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.folding import Neighbours
 from jax_sbgemm._rewrite.fusion import Fusion
+from jax_sbgemm._routes.choice import Choice, choose
+from jax_sbgemm._routes.xla.dots import fuses, may_call_cublas
 
 DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
 
@@ -79,7 +77,7 @@ class _Planner:
 
     def _plan_ours(self, equation: core.JaxprEqn, bare: Formula) -> Product | None:
         # An empty sum is 0 whatever scales it, but NaN times its result is NaN.
-        if not has_product(types(bare)):
+        if not types(bare).has_product:
             return None
         *_, (formula, last) = self._neighbours.fold(equation, bare)
         try:
@@ -112,7 +110,7 @@ class _Planner:
         assert last
         if choice.seconds is not None and self._is_brief_step(device.gpu):
             return "the loop's step is so brief that launching it takes longer than its products"
-        fused = stock_dot.fuses(types(bare))
+        fused = fuses(types(bare))
         written_out = self._fusion.written_out(fused, formula, last.outvars[0])
         return stock_dot.why_it_stays(types(formula), choice, device.gpu, fused, written_out)
 
@@ -123,15 +121,15 @@ class _Planner:
         return (
             device.platform == "cuda"
             and self._fusion.overwrites_operand(bare, dot.outvars[0])
-            and stock_dot.may_call_cublas(types(bare))
+            and may_call_cublas(types(bare))
         )
 
 
 def _tagged_product(equation: Any) -> Formula | None:
     """The formula of a tagged `dot_general`, or of a tagged product of ours with no alpha or C."""
-    if equation.primitive is lax.dot_general_p and _compat.is_tagged(equation):
+    if equation.primitive is lax.dot_general_p and tags.is_tagged(equation):
         return formula_of_dot(equation)
-    if equation.primitive is gemm_p and _compat.is_tagged(equation):
+    if equation.primitive is gemm_p and tags.is_tagged(equation):
         formula = equation.params["formula"].with_values(equation.invars)
         return formula if formula.is_product and len(formula.operands) == 2 else None
     return None
@@ -139,13 +137,13 @@ def _tagged_product(equation: Any) -> Formula | None:
 
 def _why_untouchable(equation: Any, formula: Formula) -> str:
     """What a `dot_general` means that its formula does not; empty if nothing."""
-    if not _compat.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
+    if not jaxprs.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
         return "it asks for an order of summation, or for an unreduced result"
-    if _compat.needs_partitioning_rule(equation):
+    if spmd.needs_partitioning_rule(equation):
         return "jax_partitioning has no rule for another product"
-    if not has_product(types(formula)):
+    if not types(formula).has_product:
         return "there is nothing to multiply"
-    if is_symbolic(types(formula)):
+    if types(formula).is_symbolic:
         return "the shapes are symbolic"
     avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     for kind in (jnp.inexact, jnp.complexfloating):

@@ -4,8 +4,6 @@ By then every transformation has run, so shapes are final and derivatives are pr
 other. A dot that the planner leaves to XLA is not touched, and neither are its neighbours.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import MutableMapping
@@ -14,9 +12,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan.device import Device
-from jax_sbgemm._plan.formula import ArrayType, Formula
+from jax_sbgemm._compat import jaxprs, spmd, tags
+from jax_sbgemm._ir import ArrayType, Device, Formula
 from jax_sbgemm._primitive import device_for, gemm_p, pair_p
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.dots import types
@@ -29,7 +26,7 @@ _untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKey
 
 def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
     """Also takes the tags off."""
-    if not any(map(_compat.is_tagged, jaxpr.eqns)):
+    if not any(map(tags.is_tagged, jaxpr.eqns)):
         return jaxpr
     # An export for several platforms would need several plans.
     if len(module.platforms) == 1 and has_products(jaxpr):
@@ -40,12 +37,12 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
 def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Also within the calls whose products have been planned, so that they are not again."""
     equations = [
-        _compat.with_body(each, _untagged_body(body))
+        jaxprs.with_body(each, _untagged_body(body))
         if (body := inlined_body(each)) and has_products(body)
         else each
         for each in jaxpr.eqns
     ]
-    return _compat.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p)
+    return tags.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p)
 
 
 def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:
@@ -61,8 +58,7 @@ def _with_calls(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> 
     def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
         avals = [operand.value.aval for operand in formula.operands]
         device = device_for(module, formula.with_values(avals), module.platforms[0])
-        if formula.route == "auto":
-            machine.warn_of_losses(device)
+        machine.warn_of_losses(formula.route, device)
         return device
 
     calls = {}
@@ -98,5 +94,5 @@ def _rehearse(formula: Formula, device: Device) -> None:
     if device.partition:
         return
     operands = [jax.ShapeDtypeStruct(*operand.value) for operand in formula.operands]
-    with _compat.without_mesh(), jax.enable_x64():
+    with spmd.without_mesh(), jax.enable_x64():
         jax.eval_shape(lambda *xs: dispatch.compute(formula.with_values(xs), device), *operands)

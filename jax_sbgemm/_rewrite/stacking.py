@@ -4,8 +4,6 @@ A product's result otherwise gets a buffer of its own, and XLA copies it from th
 _routes/aliasing.py. Nothing within a scan can read its stacked outputs, so they are safe.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core.primitives import jit_p
 
-from jax_sbgemm import _compat
+from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._primitive import gemm_p, stacked_gemm_p
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 from jax_sbgemm._rewrite.planning import Place
@@ -26,9 +24,9 @@ def rewrite_loops(jaxpr: core.Jaxpr, reroute: Reroute) -> core.Jaxpr:
     """Reroutes each loop's body here, where it is known to be one, and marks a scan's products."""
     rewritten = {}
     for loop in (each for each in jaxpr.eqns if each.primitive is lax.while_p):
-        rewritten[id(loop)] = _with_body(loop, reroute(_compat.body(loop).jaxpr, Place.LOOP))
+        rewritten[id(loop)] = _with_body(loop, reroute(jaxprs.body(loop).jaxpr, Place.LOOP))
     for scan in (each for each in jaxpr.eqns if each.primitive is lax.scan_p):
-        body, loops = reroute(_compat.body(scan).jaxpr, Place.LOOP), _loops(**scan.params)
+        body, loops = reroute(jaxprs.body(scan).jaxpr, Place.LOOP), _loops(**scan.params)
         pairs = zip(scan.outvars, body.outvars, strict=True)
         stacked = [loops and _rank(outer.aval) > _rank(inner.aval) for outer, inner in pairs]
         rewritten[id(scan)] = _with_body(scan, _marked(body, stacked, reroute))
@@ -57,7 +55,7 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
     for equation in reversed(body.eqns):
         flags = [each in bound for each in equation.outvars]
         if equation.primitive is jit_p and any(flags):
-            inner = reroute(_compat.body(equation).jaxpr, Place.CALL)
+            inner = reroute(jaxprs.body(equation).jaxpr, Place.CALL)
             if (with_marks := _marked(inner, flags, reroute)) is not inner:
                 marked[id(equation)] = _with_body(equation, with_marks)
         elif equation.primitive is gemm_p and all(flags):
@@ -68,9 +66,9 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
 
 
 def _with_body(call: core.JaxprEqn, body: core.Jaxpr) -> core.JaxprEqn:
-    closed = _compat.body(call)
+    closed = jaxprs.body(call)
     is_same = body is closed.jaxpr
-    return call if is_same else _compat.with_body(call, core.ClosedJaxpr(body, closed.consts))
+    return call if is_same else jaxprs.with_body(call, core.ClosedJaxpr(body, closed.consts))
 
 
 def _replaced(jaxpr: core.Jaxpr, replacements: dict[int, core.JaxprEqn]) -> core.Jaxpr:

@@ -10,8 +10,8 @@ XLA's own calls of cuBLAS have the same fault, so the route through XLA is guard
 import jax
 from jax import lax
 
-from jax_sbgemm import _compat
-from jax_sbgemm._plan.device import Device
+from jax_sbgemm._compat import versions
+from jax_sbgemm._ir import Device
 
 
 def guard_result(result: jax.Array, device: Device) -> jax.Array:
@@ -21,7 +21,7 @@ def guard_result(result: jax.Array, device: Device) -> jax.Array:
 
 def guard_loop(result: jax.Array, device: Device, always: bool = False) -> jax.Array:
     """On a CPU, keeps XLA from running a loop and an update in place as one, if it would."""
-    is_exposed = device.platform == "cpu" and (always or _compat.CPU_OVERWRITES_INPUTS)
+    is_exposed = device.platform == "cpu" and (always or versions.CPU_OVERWRITES_INPUTS)
     return lax.optimization_barrier(result) if is_exposed else result
 
 

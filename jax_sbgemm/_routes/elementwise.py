@@ -1,7 +1,5 @@
 """The parts of a formula that routes leave to XLA's elementwise operations."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import jax
@@ -9,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sbgemm._plan.formula import Formula, Operand, Term, unique, within, without
+from jax_sbgemm._ir import Formula, Operand, Term, unique, within, without
 
 
 def load(operand: Operand, dtype: np.dtype) -> jax.Array:

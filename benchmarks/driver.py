@@ -1,0 +1,42 @@
+"""Launches a plan straight through the CUDA driver, as the kernel handler does for XLA."""
+
+import ctypes
+import math
+
+from jax_sbgemm._cuda import libraries
+
+MAX_DYNAMIC_SHARED_BYTES = 8
+
+
+def call(name, *arguments):
+    if status := libraries.open_library(libraries.DRIVER)[name](*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+def make(name, *arguments):
+    made = ctypes.c_void_p()
+    call(name, ctypes.byref(made), *arguments)
+    return made
+
+
+def launcher(cubin, launch, shapes, addresses):
+    """A function that launches it on buffers of these shapes: the operands, then the results."""
+    axes, extents, buffers = iter(launch.axis_of_dimension), [1] * len(launch.fixed_extents), []
+    for shape, address in zip(shapes, addresses, strict=True):
+        own, strides, sizes = [next(axes) for _ in shape], [0] * len(extents), {}
+        for nth, axis in enumerate(own):
+            if axis >= 0:
+                strides[axis] = math.prod(shape[nth + 1 :])
+                extents[axis] = sizes[axis] = sizes.get(axis, 1) * shape[nth]
+        buffers += [address, *strides]
+    covered = zip(extents, launch.block_extents, strict=True)
+    blocks = math.prod(-(-extent // size) for extent, size in covered if size)
+    arguments = (ctypes.c_int64 * (len(extents) + len(buffers)))(*extents, *buffers)
+
+    function = make("cuModuleGetFunction", make("cuModuleLoadData", cubin), b"sbgemm")
+    call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+    geometry = blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes
+    parameters = (ctypes.c_void_p * 1)(ctypes.cast(arguments, ctypes.c_void_p))
+    return lambda kept=arguments: call(
+        "cuLaunchKernel", function, *geometry, None, parameters, None
+    )

@@ -1,0 +1,75 @@
+"""What is inside a jaxpr's equations."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jax_sbgemm._compat.spmd import is_unreduced
+from jax_sbgemm._compat.tags import TAG
+
+_BODY_OF_CALL = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_BODY = _BODY_OF_CALL | {"scan": "jaxpr", "while": "body_jaxpr"}
+
+
+def live_jaxpr(closed_jaxpr: Any) -> Any:
+    """Without the equations that no result depends on, as lowering sees it."""
+    jaxpr = closed_jaxpr.jaxpr
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
+    """Those that run. A linear solve holds three more, for its derivatives."""
+    params = equation.params
+    is_solve = equation.primitive is jax.lax.linear_solve_p
+    return core.jaxprs_in_params({"solve": params["jaxprs"].solve} if is_solve else params)
+
+
+def plain_body(equation: Any) -> Any:
+    """The jaxpr of a call that does nothing but run it, once no more is to be differentiated."""
+    name, params = equation.primitive.name, equation.params
+    if (
+        name not in _BODY_OF_CALL
+        or equation.effects
+        or set(equation.ctx.xla_metadata or ()) - {TAG}
+    ):
+        return None
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        layouts = (*params["in_layouts"], *params["out_layouts"])
+        if any(isinstance(each, jax.sharding.Sharding) for each in shardings) or any(layouts):
+            return None
+        if params["compiler_options_kvs"] or getattr(params["inline"], "name", "") == "XLA_LATE":
+            return None
+    closed = body(equation)
+    return None if closed.consts else closed.jaxpr
+
+
+def body(call: Any) -> Any:
+    """The closed jaxpr of a loop, or of a call that `plain_body` takes."""
+    return call.params[_BODY[call.primitive.name]]
+
+
+def with_body(call: Any, closed: Any) -> Any:
+    return call.replace(params=call.params | {_BODY[call.primitive.name]: closed})
+
+
+def shardings(jaxpr: Any) -> Iterator[Any]:
+    """Those that inner jits and sharding constraints ask for; some are only placeholders."""
+    seen, unvisited = {jaxpr}, [jaxpr]
+    while unvisited:
+        for equation in unvisited.pop().eqns:
+            yield from equation.params.get("in_shardings", ())
+            yield from equation.params.get("out_shardings", ())
+            yield equation.params.get("sharding")
+            unvisited += (new := set(inner_jaxprs(equation)) - seen)
+            seen |= new
+
+
+def is_plain(equation: Any, known: Sequence[str]) -> bool:
+    """Whether `known` names all that it asks for, unlike a newer JAX's `reduction_order`."""
+    given = {name for name, value in equation.params.items() if value is not None}
+    avals = (atom.aval for atom in (*equation.invars, *equation.outvars))
+    return given <= {*known, "out_sharding"} and not any(map(is_unreduced, avals))

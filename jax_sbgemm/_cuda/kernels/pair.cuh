@@ -1,8 +1,0 @@
-// The entry point for two products that stream the same factor, as both gradients of one do.
-//
-// Their tiles cover the same stretches of it. The leader copies each in, and the follower, a small
-// kernel, borrows it where it lies.
-
-KERNEL(leader::plan::threads, leader::plan::resident) void sbgemm(const Arguments arguments) {
-  leader::run<follower::Turn>(arguments);
-}

@@ -1,0 +1,96 @@
+"""Every fitted or hand-set rate, all from an H100. Other GPUs scale them by their peak rates."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jax_sbgemm._ir.device import KNOWN_GPUS
+
+H100 = KNOWN_GPUS["sm_90"]
+
+
+class Costs(NamedTuple):
+    """The terms of product/cost.py. They rank tilings well, but are no rates to quote.
+
+    `python -m benchmarks.calibration.fit --write` sets them, from benchmarks/h100/tilings.csv.
+    """
+
+    # Warp instructions for each event, beyond those counted.
+    instructions: Mapping[str, float] = {
+        "task": 25,
+        "merged_line": 29.8,
+        "result": 1.88,
+        "addend": 6.74,
+        "widening": 5.58,
+        "limb_packing": 1.89,
+        "line_copy": 6.11,
+        "skewed_store": 281,
+    }
+    # Cycles of an SM's multipliers, for a warp instruction.
+    arithmetic: Mapping[str, float] = {
+        "fma": 0.134,
+        "wide_fma": 0.526,
+        "mma": 2.4,
+        "short_mma": 1.32,
+        "double_mma": 8.6,
+    }
+    # Cycles of an SM's path to the L2 cache, for each event.
+    traffic: Mapping[str, float] = {
+        "request": 1.7,
+        "byte": 0.0205,
+        "split_sector": 0.57,
+        "partial_write": 7.73,
+        "narrow_copy": 4.33,
+    }
+    launch: float = 3940  # Cycles, as are the next four.
+    latency: float = 1400  # Of a copy from global memory.
+    barrier: float = 862
+    issue: float = 0.31  # Of a warp instruction, among enough warps.
+    lone_issue: float = 2.7  # The same for a warp on its own.
+    lone_arithmetic: float = 6.22  # How many times longer the multipliers then take.
+    queueing: float = 0.652  # How many times longer a block's bytes take among others'.
+    straddling: float = 0.205  # Memory's loss on k-tiles that straddle cache lines.
+    # Exponents. Limits add up as a norm: the higher its order, the better they overlap.
+    sm_overlap: float = 3.44
+    gpu_overlap: float = 5.4
+    latency_overlap: float = 3.57
+    imbalance: float = 0.601  # For warps that do not fill the schedulers evenly.
+    idleness: float = 0.0519  # For a pipelined pair's warps that wait with no task.
+
+
+COSTS = Costs()
+
+# The rest are set by hand, from `sbgemm bench` and the other benchmarks.
+
+SECOND_LAUNCH_CYCLES = 6000  # For the total of split-K.
+# What padding costs, in wavefronts: by the room that it takes, and by the copies that it cuts.
+PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR = 1 / 64, 1, 1.5
+# Before bank conflicts are counted: an access's least wavefronts, and its bytes a lane for each.
+ROUGH_WAVEFRONTS, ROUGH_FMA_BYTES, ROUGH_MMA_BYTES = 1.2, 6, 4
+GEAM_PATCH_CYCLES = 3  # For a thread to find its patch.
+
+# The other routes, in seconds.
+FUSED_LAUNCH, FUSED_STEP = 2.9e-6, 1.6e-8
+LOOP_STEP = 8e-8  # Of a sum in XLA's own loop.
+LIBRARY_LAUNCH, LIBRARY_TILE = 3.5e-6, 2.5e-9
+TRITON_BLOCK = 6e-10  # However small its matrix.
+HOST_LAUNCH = 2e-6
+KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
+CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
+# XLA takes from 6 us to this long over a step of a scan, and any change to the step can tip it.
+SLOWEST_SCAN_STEP = 25e-6
+
+# Real multiply-adds a second. The libraries' are for rows that start on 16 bytes, and for others.
+FUSED_RATE = 3e12
+LIBRARY_RATES = {
+    "integer": (1e12, 1e12),
+    "single": (2.7e13, 2.35e13),
+    "double": (3.05e13, 2.2e13),
+    "half": (3.5e14, 6.8e13),
+    "tf32": (1.7e14, 4.2e13),
+}
+LIBRARY_TILE_OVERHEAD = 32  # Starting and finishing a tile takes as long as this much more K.
+TERMS_OF_A_WARP_SUM = 90  # A sum across a warp takes as long as this many more terms.
+
+# Times the memory floor, at best.
+FUSED_TRAFFIC, LIBRARY_TRAFFIC = 1.15, 1.04
+XLA_OVER_FUSED = 1.2

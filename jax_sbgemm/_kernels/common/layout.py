@@ -1,0 +1,149 @@
+"""How an operand's tile lies in shared memory, so that it can be copied in wide, aligned chunks.
+
+A line is a run along the innermost dimension. layout.cuh explains each field for the kernels.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_sbgemm._ir import ceil_divide, round_up
+from jax_sbgemm._kernels.common.hardware import LINE_BYTES, SECTOR_BYTES
+from jax_sbgemm._kernels.common.problem import GROUP, NONE, Buffer, TileShape
+
+_WIDEST_COPY = 16
+_NARROWEST_ASYNC_COPY = 4
+
+
+class Dimension(NamedTuple):
+    axis: int
+    size: int
+    pitch: int
+
+
+class Layout(NamedTuple):
+    dimensions: tuple[Dimension, Dimension, Dimension]  # Outer, middle, inner.
+    item_bytes: int
+    copy_bytes: int
+    vector: int
+    flat: bool
+    skewed: bool
+    strides: tuple[int, int]  # Of the outer and middle dimensions, in global memory.
+    for_follower: bool = False
+    from_leader: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(dimension.size for dimension in self.dimensions)
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.from_leader:
+            return 0
+        elements = max(1, *(dimension.size * dimension.pitch for dimension in self.dimensions))
+        return round_up(elements * self.item_bytes + SECTOR_BYTES * self.skewed, LINE_BYTES)
+
+    def pitch(self, axis: int) -> int:
+        return sum(dimension.pitch for dimension in self.dimensions if dimension.axis == axis)
+
+    def vector_along(self, axis: int) -> int:
+        return self.vector if self.dimensions[2].axis == axis else 1
+
+
+def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew: bool) -> Layout:
+    """The tile in the buffer's own order, with the widest copy that its alignment allows.
+
+    Lines off 16 bytes are either copied in narrower chunks, which realigns them, or keep their
+    `skew`. There is no asynchronous copy of under 4 bytes.
+    """
+    item, strides = buffer.dtype.itemsize, buffer.strides
+    spanned = [axis for axis, size in enumerate(tile.sizes) if size > 1 and strides[axis]]
+    spanned.sort(key=strides.__getitem__, reverse=True)
+    axes = [NONE] * (3 - len(spanned)) + spanned
+    sizes = [1 if axis == NONE else tile.sizes[axis] for axis in axes]
+    dense = [sizes[1] * sizes[2], sizes[2], 1]
+    line_strides = strides[axes[0]] * (axes[0] != NONE), strides[axes[1]] * (axes[1] != NONE)
+
+    def layout(pitches: list[int], copy_bytes: int, vector_bytes: int, **kind: bool) -> Layout:
+        outer, middle, inner = (
+            Dimension(axis, size, 0 if axis == NONE else pitch)
+            for axis, size, pitch in zip(axes, sizes, pitches, strict=True)
+        )
+        dimensions, vector = (outer, middle, inner), vector_bytes // item
+        return Layout(dimensions, item, copy_bytes, vector, strides=line_strides, **kind)
+
+    line_alignment = math.gcd(_WIDEST_COPY, sizes[2] * item)
+    if not spanned or strides[axes[2]] != 1:
+        return layout(dense, item, line_alignment, flat=False, skewed=False)
+
+    tile_steps = (
+        stride * (tile.sizes[axis] if axis <= GROUP else 1)
+        for axis, stride in enumerate(strides)
+        if axis > GROUP or not tile.whole[axis]
+    )
+    start_alignment = math.gcd(SECTOR_BYTES, math.gcd(*tile_steps) * item)
+    is_dense = all(
+        axis == NONE or strides[axis] == pitch for axis, pitch in zip(axes, dense, strict=True)
+    )
+    if is_dense and all(tile.whole[axis] for axis in spanned[1:]):
+        vector_bytes = math.gcd(line_alignment, start_alignment)
+        skewed = start_alignment < SECTOR_BYTES
+        return layout(dense, _WIDEST_COPY, vector_bytes, flat=True, skewed=skewed)
+
+    alignment = math.gcd(
+        start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
+    )
+    # Room for a skew would dwarf a short line.
+    is_short = sizes[2] * item < SECTOR_BYTES
+    if is_short or alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
+        copy_bytes = alignment if alignment >= _NARROWEST_ASYNC_COPY else item
+        return layout(dense, copy_bytes, line_alignment, flat=False, skewed=False)
+
+    # Each pitch leaves room for the skew, and equals its stride modulo a sector.
+    width, sector = _WIDEST_COPY // item, SECTOR_BYTES // item
+    middle = round_up(sizes[2] + width - 1, width)
+    middle += (line_strides[1] - middle) % sector
+    outer = round_up(sizes[1] * middle, width)
+    outer += (line_strides[0] - outer) % sector
+    return layout([outer, middle, 1], _WIDEST_COPY, alignment, flat=False, skewed=True)
+
+
+def paddings(layout: Layout) -> Iterator[Layout]:
+    """Padding must keep copies and vectors aligned, and may not split a flat run's chunks."""
+    outer, middle, inner = layout.dimensions
+    unit = max(layout.copy_bytes // layout.item_bytes, layout.vector)
+    line_pads, plane_pads = (0, 1, 2, 3, 4), (0, 1, 2, 4)
+    if layout.flat:
+        splits_lines = layout.skewed or inner.size % unit
+        splits_planes = layout.skewed or inner.size * middle.size % unit
+    else:
+        splits_lines = splits_planes = False
+    for line_pad, plane_pad in itertools.product(
+        line_pads[: 1 if splits_lines or middle.axis == NONE else None],
+        plane_pads[: 1 if splits_planes or outer.axis == NONE else None],
+    ):
+        line_pitch = middle.pitch + line_pad * unit
+        plane_pitch = outer.pitch + (line_pad * middle.size + plane_pad) * unit
+        padded_outer = outer if outer.axis == NONE else outer._replace(pitch=plane_pitch)
+        yield layout._replace(dimensions=(padded_outer, middle._replace(pitch=line_pitch), inner))
+
+
+def l2_requests(layout: Layout) -> int:
+    """Of one copy. Padding cuts a request short, as a line's end does."""
+    outer, middle, inner = layout.dimensions
+    run = inner.size
+    if layout.flat and middle.pitch in (0, run):
+        run *= middle.size
+        run *= outer.size if outer.pitch in (0, run) else 1
+    run_bytes = run * layout.item_bytes
+    return layout.elements // run * ceil_divide(run_bytes + 16 * layout.skewed, LINE_BYTES)
+
+
+def split_sectors(layout: Layout) -> float:
+    """How many sectors land across two of shared memory's, and so are fetched twice."""
+    pairs = zip(layout.dimensions, layout.strides, strict=False)
+    drifts = any((each.pitch - stride) * layout.item_bytes % SECTOR_BYTES for each, stride in pairs)
+    if not drifts or layout.copy_bytes < _WIDEST_COPY:
+        return 0
+    return layout.elements * layout.item_bytes / SECTOR_BYTES / 2

@@ -1,0 +1,94 @@
+"""Writes the stub that specialises a kernel for its tilings, from integers and fixed names."""
+
+from collections.abc import Iterable, Sequence
+
+from jax_sbgemm._ir import dtypes
+from jax_sbgemm._kernels.common.problem import ROLES
+from jax_sbgemm._kernels.common.tiling import Tiling, buffer_order
+
+
+def source(tilings: Sequence[Tiling], *lines: str) -> str:
+    axes, buffers = sum(len(each.problem.axes) for each in tilings), len(buffer_order(tilings))
+    arguments = f"using Arguments = ArgumentsFor<{axes}, {buffers}>;"
+    return "\n".join([include("layout"), arguments, *lines, ""])
+
+
+def include(header: str) -> str:
+    return f'#include "{header}.cuh"'
+
+
+def constants(kind: str, **values: object) -> list[str]:
+    return [f"constexpr {kind} {name} = {_literal(value)};" for name, value in values.items()]
+
+
+def axis_list(name: str, axes: Iterable[int]) -> str:
+    return f"using {name} = AxisList<{_items(axes)}>;"
+
+
+def plan_namespace(tilings: Sequence[Tiling], nth: int, own: list[str], offset: int = 0) -> str:
+    """What tile.cuh reads of one tiling, then its kernel's `own` lines.
+
+    Its tiles lie `offset` bytes into shared memory.
+    """
+    tiling, problem = tilings[nth], tilings[nth].problem
+    accumulator = problem.geometry.formula.accumulator
+    name = dtypes.short_name(accumulator)
+    if dtypes.is_integer(accumulator):
+        name = "u64" if accumulator.itemsize == 8 else "u32"
+    spans = [(tiling.tile_size(x), tiling.known_extent(x)) for x in range(len(problem.axes))]
+    numbers = {role: at for at, (owner, role) in enumerate(buffer_order(tilings)) if owner == nth}
+    lines = [
+        f"using Accumulator = {name};",
+        axis_list("GridAxes", tiling.grid_axes),
+        f"constexpr Span spans[] = {_literal(spans)};",
+        *constants(
+            "int",
+            axis_count=len(spans),
+            first_axis=sum(len(each.problem.axes) for each in tilings[:nth]),
+            threads=tiling.threads,
+            blocks_per_sm=tiling.blocks_per_sm,
+            merged_axis=tiling.tile.merged_axis,
+        ),
+        *constants("bool", group_is_summed=problem.group_is_summed),
+        *own,
+        *(_operand(tiling, role, numbers.get(role), offset) for role in ROLES),
+    ]
+    return "\n".join(["namespace plan {", *lines, "}"])
+
+
+def _operand(tiling: Tiling, role: str, number: int | None, offset: int) -> str:
+    element, fields, strides = "Accumulator", {}, [0]
+    if number is not None:
+        (operand, dtype, _), layout = tiling.problem.buffers[role], tiling.layouts[role]
+        element, strides = dtypes.short_name(dtype), tiling.known_strides(role)
+        fields = {
+            "buffer": number,
+            **dict(zip(("outer", "middle", "inner"), layout.dimensions, strict=True)),
+            "offset": offset + tiling.offsets[role],
+            "copy_bytes": layout.copy_bytes,
+            "vector": layout.vector,
+            "flat": layout.flat,
+            "skewed": layout.skewed,
+            "cached": tiling.stays_in_l1(role),
+            "for_follower": layout.for_follower,
+            "from_leader": layout.from_leader,
+            "conjugate": operand.conjugate and dtypes.is_complex(dtype),
+            "nonzero": operand.nonzero,
+            "real": operand.real and dtypes.is_complex(dtype),
+        }
+    values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())
+    layout_line = f"static constexpr Layout layout = {{{values}}};"
+    strides_line = f"static constexpr i64 strides[] = {_literal(strides)};"
+    return f"struct {role} {{ using Element = {element}; {layout_line} {strides_line} }};"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple | list):
+        return f"{{{_items(value)}}}"
+    return f"{value:d}"
+
+
+def _items(values: Iterable[object]) -> str:
+    return ", ".join(map(_literal, values))

@@ -1,0 +1,134 @@
+"""A plan that gives each block of the grid a tile. docs/architecture.md has a diagram."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from jax_sbgemm._ir import ArrayType, Formula, Gpu, ceil_divide
+from jax_sbgemm._ir.geometry import axis_of_dimension
+from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES
+from jax_sbgemm._kernels.common.layout import Layout
+from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, SPLIT, Problem, TileShape
+from jax_sbgemm._kernels.plan import Launch, Plan
+
+UNKNOWN = -1  # An extent or a stride that the kernel reads from its arguments.
+_MOST_TILES_TOGETHER = 64
+_MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling(Plan):
+    problem: Problem
+    tile: TileShape
+    layouts: dict[str, Layout]  # By role.
+    threads: int = 0
+    blocks_per_sm: int = 1  # The occupancy that the compiler is held to.
+    splits: int = 1  # The extent of SPLIT.
+
+    @abstractmethod
+    def has_fixed_extent(self, axis: int) -> bool:
+        """Whether a matrix axis is compiled in. If not, the kernel serves any size of it."""
+
+    @property
+    @abstractmethod
+    def offsets(self) -> dict[str, int]:
+        """Where each role's tile starts in shared memory."""
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    def splits_k(self) -> bool:
+        return self.problem.split
+
+    def tile_size(self, axis: int) -> int:
+        return self.tile.sizes[axis] if axis <= GROUP else 1
+
+    def is_whole(self, axis: int) -> bool:
+        return axis <= GROUP and self.tile.whole[axis]
+
+    def known_extent(self, axis: int) -> int:
+        is_known = self.is_whole(axis) or (axis < GROUP and self.has_fixed_extent(axis))
+        return self.problem.extents[axis] if is_known else UNKNOWN
+
+    def known_strides(self, role: str) -> list[int]:
+        """A stride is known if the extent of every axis within it is."""
+        strides = self.problem.buffers[role].strides
+        varying = (each for axis, each in enumerate(strides) if self.known_extent(axis) == UNKNOWN)
+        longest = min(filter(None, varying), default=math.inf)
+        return [stride if stride <= longest else UNKNOWN for stride in strides]
+
+    def tiles_along(self, axis: int) -> int:
+        extent = self.splits if axis == SPLIT else self.problem.extents[axis]
+        return ceil_divide(extent, self.tile_size(axis))
+
+    @cached_property
+    def grid_axes(self) -> tuple[int, ...]:
+        """The fastest first, so that neighbouring blocks touch neighbouring memory.
+
+        The tiles of one matrix read the same operands, so they run together if they are few.
+        """
+        strides = self.problem.buffers["D"].strides
+        kept = (axis for axis, stride in enumerate(strides) if stride and not self.is_whole(axis))
+        together = self.tiles_along(ROW) * self.tiles_along(COLUMN) <= _MOST_TILES_TOGETHER
+        return tuple(sorted(kept, key=lambda axis: (together and axis >= GROUP, strides[axis])))
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(map(self.tiles_along, self.grid_axes))
+
+    def stays_in_l1(self, role: str) -> bool:
+        """Whether block after block reads the same buffer, and it is small enough."""
+        batch_axes = [axis for axis in self.grid_axes if axis >= GROUP and axis != SPLIT]
+        longest = sorted(self.grid_axes, key=self.tiles_along)[-1:]
+        buffer = self.problem.buffers[role]
+        varies = any(buffer.strides[axis] for axis in batch_axes or longest)
+        return not varies and buffer.bytes_within(self.problem.extents) <= L1_STEP_BYTES
+
+    def as_compiled(self, registers: int, shared_bytes: int, gpu: Gpu) -> Self:
+        """With whatever depends on the occupancy that the compiler reached."""
+        return self
+
+    def launch(self, registers: int, gpu: Gpu) -> Launch:
+        return launch_of([self.as_compiled(registers, self.shared_bytes, gpu)], self.shared_bytes)
+
+
+def too_many_blocks(formula: Formula, best_tiling: Callable[[], Tiling]) -> str:
+    """A block holds at least one result, so most formulas need no search to tell."""
+    is_huge = formula.extent(formula.labels) > _MOST_BLOCKS
+    if is_huge and (blocks := best_tiling().blocks) > _MOST_BLOCKS:
+        return f"a grid holds {_MOST_BLOCKS} blocks, and it would need {blocks}"
+    return ""
+
+
+def buffer_order(tilings: Sequence[Tiling]) -> list[tuple[int, str]]:
+    """Each buffer of a launch as a tiling's number and a role: every operand, then every result."""
+    named = [(nth, role) for nth, each in enumerate(tilings) for role in each.problem.buffers]
+    return sorted(named, key=lambda each: each[1] == "D")
+
+
+def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
+    """Its axes are those of each tiling, one after another. The grid is that of the first."""
+    first, results, of_operands, of_results = tilings[0], [], [], []
+    fixed_extents: list[int] = []
+    for tiling in tilings:
+        problem, formula = tiling.problem, tiling.problem.geometry.formula
+        axes = ("",) * len(fixed_extents) + problem.axes
+        shape = (tiling.splits,) * problem.split + formula.shape(formula.labels)
+        results.append(ArrayType(shape, formula.dtype))
+        of_operands += axis_of_dimension(axes, formula.operands)
+        of_results += [SPLIT] * problem.split + axis_of_dimension(axes, [formula.result])
+        fixed_extents += (max(tiling.known_extent(axis), 0) for axis in range(len(problem.axes)))
+    return Launch(
+        results,
+        first.threads,
+        shared_bytes,
+        of_operands + of_results,
+        [tilings[nth].layouts[role].item_bytes for nth, role in buffer_order(tilings)],
+        fixed_extents,
+        [first.tile_size(axis) * (axis in first.grid_axes) for axis in range(len(fixed_extents))],
+    )

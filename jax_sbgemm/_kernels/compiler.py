@@ -1,0 +1,54 @@
+"""From a kernel's stub to its cubin, through the caches."""
+
+import functools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_sbgemm import _cache
+from jax_sbgemm._cuda.nvrtc import Nvrtc
+
+_FEWER_BLOCKS = (0, 1, 3)
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    registers: int  # Of one thread, and at most 255.
+
+
+@functools.cache
+def headers() -> dict[str, str]:
+    """By name alone, whatever their folders."""
+    return {file.name: file.read_text() for file in sorted(Path(__file__).parent.rglob("*.cuh"))}
+
+
+def options(capability: int) -> list[str]:
+    # A cubin, since an older driver cannot take a newer compiler's PTX.
+    return [
+        f"--gpu-architecture=sm_{capability}",
+        "--std=c++20",
+        "--device-as-default-execution-space",
+        "--ptxas-options=--verbose",
+        "--diag-suppress=177",  # Each kernel leaves some of the plan's constants unused.
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(nvrtc: Nvrtc, stub: str, capability: int) -> Compiled:
+    def make_entry() -> bytes:
+        cubin, log = compile_stub(nvrtc, stub, capability)
+        return bytes([int(re.findall(r"Used (\d+) registers", log)[0])]) + cubin
+
+    inputs = nvrtc.identity, options(capability), _FEWER_BLOCKS, headers(), stub
+    entry = _cache.recall(_cache.key(Compiled._fields, *inputs), make_entry)
+    return Compiled(cubin=entry[1:], registers=entry[0])
+
+
+def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
+    """The planner only estimates registers. If they spill, fewer blocks get to share them."""
+    for fewer in _FEWER_BLOCKS:
+        flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
+        cubin, log = nvrtc.compile(stub, headers(), flags)
+        if not re.search(r"[1-9]\d* bytes spill stores", log):
+            break
+    return cubin, log

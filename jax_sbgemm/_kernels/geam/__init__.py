@@ -1,0 +1,1 @@
+"""The family of `geam`: a scaled sum of two arrays, either of them transposed."""

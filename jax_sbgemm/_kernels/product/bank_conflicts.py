@@ -1,0 +1,116 @@
+"""Counts a warp's bank conflicts in shared memory, and pads and lays out a tiling to avoid them."""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeVar
+
+from jax_sbgemm._ir import ceil_divide
+from jax_sbgemm._kernels.calibration import PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR
+from jax_sbgemm._kernels.common.hardware import WARP, wavefronts_of_access
+from jax_sbgemm._kernels.common.layout import Layout, l2_requests, paddings, split_sectors
+from jax_sbgemm._kernels.common.problem import COLUMN, GROUP
+from jax_sbgemm._kernels.engines.engine import Engine, ThreadLayout
+from jax_sbgemm._kernels.product.tiling import ProductTiling
+
+_Tiling = TypeVar("_Tiling", bound=ProductTiling)
+
+
+def avoid_conflicts(tiling: _Tiling) -> _Tiling:
+    known: dict[object, tuple[float, Layout]] = {}
+
+    def padded(engine: Engine) -> tuple[float, _Tiling]:
+        changed, total, layouts = replace(tiling, engine=engine), 0.0, dict(tiling.layouts)
+        for role in (role for role in "ABCD" if role in layouts):
+            key = role, engine.axes_of(role)
+            if key not in known:
+                known[key] = _best_padding(changed, role)
+            cost, layouts[role] = known[key]
+            total += cost
+        return total, replace(changed, layouts=layouts)
+
+    return min(map(padded, _with_other_runs(tiling)), key=lambda pair: pair[0])[1]
+
+
+def _with_other_runs(tiling: ProductTiling) -> list[Engine]:
+    """Where rows cannot be padded freely, other runs may spread the lanes instead."""
+    engine, a, b = tiling.engine, tiling.layouts["A"], tiling.layouts["B"]
+    if not any(each.skewed or each.dimensions[2].size * each.item_bytes % 16 for each in (a, b)):
+        return [engine]
+    along_k = [each for each in _other_runs(engine.k) if engine.allows_k_run(each.run, a)]
+    runs = itertools.product(_other_runs(engine.rows), _other_runs(engine.columns), along_k)
+    return [type(engine)(*each) for each in runs]
+
+
+def _other_runs(layout: ThreadLayout) -> list[ThreadLayout]:
+    threads, share, run = layout
+    runs = dict.fromkeys((run, 1, share // 2, share) if threads > 1 else (run,))
+    return [ThreadLayout(threads, share, each) for each in runs if each and share % each == 0]
+
+
+def _best_padding(tiling: ProductTiling, role: str) -> tuple[float, Layout]:
+    uses: float = ceil_divide(tiling.separate_members * tiling.engine.threads_per_matrix, WARP)
+    uses *= (tiling.stage_steps if role in "AB" else 1) * share_of_accesses(tiling, role)
+    best, least_cost = tiling.layouts[role], math.inf
+    fewest = uses * tiling.engine.accesses(role, best)[0]
+    for layout in [best] if best.from_leader else paddings(best):
+        cost = layout.shared_bytes * PADDING_BYTE
+        if role != "D":
+            cost += l2_requests(layout) * PADDING_REQUEST
+            cost += split_sectors(layout) * PADDING_SPLIT_SECTOR
+        if cost + fewest < least_cost:
+            cost += uses * wavefronts(tiling, role, layout)
+            if cost < least_cost:
+                best, least_cost = layout, cost
+    return least_cost * (tiling.k_tiles if role in "AB" else 1), best
+
+
+def share_of_tasks(tiling: ProductTiling, role: str) -> float:
+    """Of a thread's tasks, those for which it loads the tile. One step's fragment can be kept."""
+    is_kept = tiling.steps == 1 and tiling.repeats(role)
+    return min(1, tiling.threads / tiling.tasks) if is_kept else 1
+
+
+def share_of_accesses(tiling: ProductTiling, role: str) -> float:
+    """The compiler drops those that lie past the tile for every thread, or that repeat."""
+    share = share_of_tasks(tiling, role)
+    for axis, layout in tiling.engine.axes_of(role)[role in "AB" :]:
+        size = tiling.tile.merged_size(axis)
+        runs, rest = divmod(size, layout.threads * layout.run)
+        inside = runs * layout.run + min(rest, layout.run)
+        share *= inside / (ceil_divide(size, layout.span) * layout.share)
+    return share
+
+
+def wavefronts(tiling: ProductTiling, role: str, layout: Layout) -> int:
+    """The cycles of shared memory that a warp's accesses to the tile take in one step."""
+    count, width = tiling.engine.accesses(role, layout)
+    (first, _), (second, _) = tiling.engine.axes_of(role)
+    sizes, _, axis = tiling.tile
+    merged = (axis, sizes[axis]) if axis in (first, second) else None
+    engine, interleave = tiling.engine, tiling.members_interleave
+    lanes = _first_indices(engine, sizes[GROUP], interleave, merged, of_result=second == COLUMN)
+    x, y, z = (layout.pitch(axis) * layout.item_bytes for axis in (first, second, GROUP))
+    addresses = tuple(each[first] * x + each[second] * y + each[GROUP] * z for each in lanes)
+    return count * wavefronts_of_access(addresses, width)
+
+
+@lru_cache(maxsize=256)
+def _first_indices(
+    engine: Engine, group: int, interleave: bool, merged: tuple[int, int] | None, of_result: bool
+) -> list[list[int]]:
+    """The first row, column, k and member of each lane of a block's first warp."""
+    lanes = []
+    for lane in range(WARP):
+        member, rank = divmod(lane, engine.threads_per_matrix)
+        if interleave:
+            rank, member = divmod(lane, group)
+        row, column, k = engine.coordinate(rank, of_result)
+        indices = [row * engine.rows.run, column * engine.columns.run, k * engine.k.run]
+        indices.append(member % group)
+        if merged:
+            axis, size = merged
+            indices[GROUP], indices[axis] = divmod(indices[axis], size)
+        lanes.append(indices)
+    return lanes

@@ -1,0 +1,67 @@
+"""A product's tiling as a plan. Each kernel has a subclass, which lists its candidates."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+from jax_sbgemm._ir import Gpu, ceil_divide, floor_power_of_two
+from jax_sbgemm._kernels.common import stub
+from jax_sbgemm._kernels.common.problem import Problem, TileShape
+from jax_sbgemm._kernels.product import cost, events
+from jax_sbgemm._kernels.product.tiling import ProductTiling
+
+USUAL_THREADS = 128
+# More instructions than this in one unrolled loop cost compile time and gain nothing.
+_MOST_UNROLLED = 1024
+
+
+class ProductPlan(ProductTiling):
+    header: ClassVar[str]
+
+    @staticmethod
+    @abstractmethod
+    def tile_shapes(problem: Problem) -> Iterator[TileShape]:
+        """Those that are worth trying."""
+
+    @abstractmethod
+    def with_threads(self) -> Iterator[Self]:
+        """The block sizes, and whatever goes with them, that are worth trying."""
+
+    def __str__(self) -> str:
+        m, n, k, group = self.tile.sizes
+        units = "tensor cores" if self.engine.on_tensor_cores else "FMA units"
+        split = f", K split up to {self.splits} ways" * (self.splits > 1)
+        return f"{self.header} kernel on {units}, {group} x {m}x{n}x{k} a tile{split}"
+
+    def work(self, gpu: Gpu, rough: bool = False) -> cost.Work:
+        """A `rough` count leaves out bank conflicts, which are slow to find."""
+        return events.work([self], gpu, rough)
+
+    def seconds(self, gpu: Gpu, rough: bool = False) -> float:
+        return cost.cycles(self.work(gpu, rough)) / gpu.clock
+
+    def stub(self) -> str:
+        return stub.source([self], *self.definition([self], 0), stub.include("single"))
+
+    def definition(self, tilings: list[ProductPlan], nth: int, offset: int = 0) -> list[str]:
+        """Its lines in a stub, as the nth of a launch's tilings."""
+        engine = self.engine
+        most = min(floor_power_of_two(_MOST_UNROLLED / engine.code_size(self.formula)), 16)
+        own = [
+            stub.axis_list("LoopAxes", self.loop_axes),
+            *stub.constants(
+                "int",
+                k_slices=self.k_slices,
+                stages=self.stages,
+                stage_bytes=self.stage_bytes,
+                unroll=min(ceil_divide(self.stage_steps, self.k_slices), most),
+            ),
+            *stub.constants("bool", members_interleave=self.members_interleave),
+            *stub.constants(
+                "ThreadLayout", rows=engine.rows, columns=engine.columns, k_layout=engine.k
+            ),
+        ]
+        plan = stub.plan_namespace(tilings, nth, own, offset)
+        return [plan, stub.include(engine.header), stub.include(self.header)]

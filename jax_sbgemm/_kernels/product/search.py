@@ -1,0 +1,153 @@
+"""Lists the sensible tilings of an oriented product, and takes the one estimated fastest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import jax
+import jax.numpy as jnp
+
+from jax_sbgemm._ir import ArrayType, Formula, Gpu
+from jax_sbgemm._ir.geometry import Geometry, find_geometry, orient
+from jax_sbgemm._kernels import engines, plan_cache
+from jax_sbgemm._kernels.common.layout import Layout, plain_layout
+from jax_sbgemm._kernels.common.problem import Problem, TileShape, too_many_axes
+from jax_sbgemm._kernels.common.tiling import too_many_blocks
+from jax_sbgemm._kernels.plan import Family, Plan
+from jax_sbgemm._kernels.product import split_k
+from jax_sbgemm._kernels.product.bank_conflicts import avoid_conflicts
+from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
+from jax_sbgemm._kernels.product.plan import ProductPlan
+from jax_sbgemm._kernels.product.small import SmallTiling
+from jax_sbgemm._kernels.product.tile_shapes import has_small_matrices
+
+KERNELS: tuple[type[ProductPlan], ...] = (SmallTiling, PipelinedTiling)
+
+_MOST_SCRATCH_BYTES = 32 << 20
+# Counting bank conflicts is slow, so only the best few by the rough estimate get it.
+FINALISTS, _FINALISTS_PER_TILE = 10, 5
+_LARGE_BATCH = 1 << 24
+
+
+@lru_cache(maxsize=1024)
+def best_tiling(formula: Formula, gpu: Gpu, may_split: bool = True) -> ProductPlan:
+    problem = next(problems(formula))
+    if (large := with_large_batch(problem)) != formula:
+        return replace(_search(large, gpu, True), problem=problem)
+    return _search(formula, gpu, may_split)
+
+
+@plan_cache.remembered
+def _search(formula: Formula, gpu: Gpu, may_split: bool) -> ProductPlan:
+    best_few = finalists(candidates(formula, gpu, may_split), gpu)
+    return min(best_few, key=lambda each: each.seconds(gpu))
+
+
+def run_oriented(plan: Plan, formulas: Sequence[Formula], gpu: Gpu) -> list[jax.Array]:
+    """If the first product's K is split, a second launch adds up its partial sums."""
+    first, *others = formulas
+    if not plan.splits_k:
+        return plan.call(formulas, gpu)
+    partial_sums, *results = plan.call([split_k.partial_sums(first), *others], gpu)
+    total = split_k.total_of_splits(first, partial_sums, jnp.ones((), first.accumulator))
+    # A pair may have so many that their total is a long sum again.
+    adding = best_tiling(total.with_types(), gpu, may_split=bool(others))
+    return [*run_oriented(adding, [total], gpu), *results]
+
+
+def with_large_batch(problem: Problem) -> Formula:
+    """Small matrices are planned for one batch size, so that one kernel serves them all."""
+    geometry, formula = problem.geometry, problem.geometry.formula
+    if len(geometry.batch) != 1 or not has_small_matrices(problem):
+        return formula
+    (batch,) = geometry.batch
+    layouts = (each.labels for each in (formula.result, *formula.operands))
+    if any(geometry.extent(each.split(batch[0])[0]) > 1 for each in layouts if batch[0] in each):
+        return formula
+    sizes = formula.sizes | dict.fromkeys(batch, 2) | {batch[0]: _LARGE_BATCH}
+    return formula.with_values(
+        ArrayType(tuple(sizes[label] for label in operand.labels), operand.value.dtype)
+        for operand in formula.operands
+    )
+
+
+def finalists(
+    tilings: Iterable[ProductPlan], gpu: Gpu, count: int = FINALISTS
+) -> list[ProductPlan]:
+    taken: Counter[object] = Counter()
+    chosen: list[ProductPlan] = []
+    for tiling in sorted(tilings, key=lambda each: each.seconds(gpu, rough=True)):
+        taken[kind := (type(tiling), tiling.tile)] += 1
+        if taken[kind] <= _FINALISTS_PER_TILE and len(chosen) < count:
+            padded = avoid_conflicts(tiling).with_occupancy(gpu)
+            chosen.append(padded if padded.blocks_per_sm else tiling)
+    return chosen
+
+
+def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[ProductPlan]:
+    for problem in problems(formula, may_split):
+        for kernel in KERNELS:
+            for tile in dict.fromkeys(kernel.tile_shapes(problem)):
+                for tiling in tilings_of(kernel, problem, tile, gpu):
+                    if not problem.split:
+                        yield tiling
+                    elif (splits := count_splits(tiling, gpu)) > 1:
+                        yield replace(tiling, splits=splits)
+
+
+def problems(formula: Formula, may_split: bool = True) -> Iterator[Problem]:
+    yield from _groupings(find_geometry(formula), split=False)
+    if may_split and split_k.is_worth_splitting(formula):
+        yield from _groupings(find_geometry(split_k.partial_sums(formula)), split=True)
+
+
+def _groupings(geometry: Geometry, split: bool) -> Iterator[Problem]:
+    """A block groups along the innermost batch axis, the longest, or the longest summed one."""
+    longest = sorted(geometry.batch, key=geometry.extent)[-1:]
+    groups = dict.fromkeys((*geometry.batch[:1], *longest, *geometry.summed[:1]))
+    return (Problem(geometry, group, split) for group in groups or [""])
+
+
+def tilings_of(
+    kernel: type[ProductPlan], problem: Problem, tile: TileShape, gpu: Gpu
+) -> Iterator[ProductPlan]:
+    realigned, skewed = (plain_layouts(problem, tile, skew) for skew in (False, True))
+    for engine in engines.candidates(problem, tile, realigned, gpu):
+        # The tensor cores' loads are narrow anyway, so a skew costs them little.
+        may_skew = engine.on_tensor_cores and skewed != realigned
+        for layouts in (realigned, skewed)[: 1 + may_skew]:
+            bare = kernel(problem=problem, tile=tile, layouts=layouts, engine=engine)
+            sized = (each.with_occupancy(gpu) for each in bare.with_threads())
+            yield from (each for each in sized if each.blocks_per_sm)
+
+
+def plain_layouts(problem: Problem, tile: TileShape, skew: bool) -> dict[str, Layout]:
+    return {
+        role: plain_layout(buffer, tile, problem.extents, skew and role in ("A", "B"))
+        for role, buffer in problem.buffers.items()
+    }
+
+
+def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
+    """As many as fill the GPU `waves` times, while each keeps enough k-tiles to fill its stages."""
+    formula, whole = tiling.formula, replace(tiling, splits=1)
+    return min(
+        waves * whole.blocks_per_sm * gpu.sm_count // whole.blocks,
+        whole.k_tiles // whole.stages,
+        _MOST_SCRATCH_BYTES // (formula.extent(formula.labels) * formula.dtype.itemsize),
+    )
+
+
+def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
+    (formula,) = formulas
+    reason = too_many_axes(find_geometry(formula))
+    return reason or too_many_blocks(formula, lambda: best_tiling(orient(formula), gpu))
+
+
+PRODUCT = Family(
+    takes=lambda formulas: [each.is_product for each in formulas] == [True],
+    best_plan=lambda formulas, gpu: best_tiling(orient(formulas[0]), gpu),
+    run=lambda plan, formulas, gpu: run_oriented(plan, [orient(formulas[0])], gpu),
+    refusal=_refusal,
+)

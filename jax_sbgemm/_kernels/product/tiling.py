@@ -1,0 +1,129 @@
+"""What the tilings of the small and the pipelined kernel have in common.
+
+A task is one thread's share of one matrix of the tile. A k-tile is one tile each of A and B.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+from jax_sbgemm._ir import Formula, Gpu, ceil_divide
+from jax_sbgemm._kernels.common.hardware import occupancy
+from jax_sbgemm._kernels.common.problem import GROUP, NONE, K
+from jax_sbgemm._kernels.common.tiling import Tiling
+from jax_sbgemm._kernels.engines.engine import Engine
+
+STREAMED = ("A", "B", "Weight")  # The roles that come anew with each k-tile.
+# The compiler may load every step of a shared factor ahead of the tasks, and spill more than this.
+_MOST_HOISTED = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductTiling(Tiling):
+    engine: Engine
+    k_slices: int = 1  # The groups of threads that share a k-tile, in sliced-K.
+    stages: int = 1  # The k-tiles in shared memory at once.
+
+    is_pipelined: ClassVar[bool] = False
+
+    def repeats(self, role: str) -> bool:
+        """Whether a thread needs the same fragments of a factor in each of its tasks."""
+        return False
+
+    @property
+    def formula(self) -> Formula:
+        return self.problem.geometry.formula
+
+    def has_fixed_extent(self, axis: int) -> bool:
+        """Without a batch axis, the longest may stand for one."""
+        geometry, extents = self.problem.geometry, self.problem.extents
+        return bool(geometry.batch or geometry.summed) or extents[axis] < max(extents[:3])
+
+    @cached_property
+    def loop_axes(self) -> tuple[int, ...]:
+        """Those along which a block goes from one k-tile to the next."""
+        axes, summed = self.problem.axes, self.problem.geometry.summed
+        others = (nth for nth, labels in enumerate(axes) if labels in summed)
+        return tuple(axis for axis in (K, *others) if not self.is_whole(axis))
+
+    @property
+    def k_tiles(self) -> int:
+        """Of one block."""
+        return ceil_divide(math.prod(map(self.tiles_along, self.loop_axes)), self.splits)
+
+    @property
+    def steps(self) -> int:
+        """Of the engine, across a tile's K."""
+        return ceil_divide(self.tile.sizes[K], self.engine.k.span)
+
+    @property
+    def stage_steps(self) -> int:
+        """Of the engine, through a whole k-tile."""
+        return self.steps * (self.tile.sizes[GROUP] if self.problem.group_is_summed else 1)
+
+    @property
+    def separate_members(self) -> int:
+        """How many of the group's matrices have threads of their own."""
+        together = self.problem.group_is_summed or self.tile.merged_axis != NONE
+        return 1 if together else self.tile.sizes[GROUP]
+
+    @property
+    def tasks(self) -> int:
+        return self.separate_members * self.engine.threads_per_matrix * self.k_slices
+
+    @cached_property
+    def members_interleave(self) -> bool:
+        """Whether neighbouring threads take neighbouring matrices, as they lie in memory."""
+        along_group = sum(self.layouts[role].pitch(GROUP) == 1 for role in "ABD")
+        return along_group >= 2 and self.engine.k.threads == 1 and self.separate_members > 1
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return sum(each.shared_bytes for role, each in self.layouts.items() if role in STREAMED)
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """The epilogue's tiles follow the one stage, or reuse the memory of a pipeline's."""
+        offsets, ends = {}, {True: 0, False: 0 if self.is_pipelined else self.stage_bytes}
+        for role, layout in self.layouts.items():
+            offsets[role] = ends[role in STREAMED]
+            ends[role in STREAMED] += layout.shared_bytes
+        return offsets
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        sum_bytes = max(4, self.formula.accumulator.itemsize)
+        mailbox = self.tasks // 2 * self.engine.sums * sum_bytes * (self.k_slices > 1)
+        epilogue_end = self.offsets["D"] + self.layouts["D"].shared_bytes
+        return max(self.stages * self.stage_bytes, epilogue_end, mailbox)
+
+    @property
+    def sum_registers(self) -> int:
+        return self.engine.sums * self.engine.registers_per_sum(self.formula)
+
+    @property
+    def registers(self) -> int:
+        """An estimate of what a thread needs for its sums, one step's fragments and addresses."""
+        engine, loaded = self.engine, 0
+        for role, lines in ("A", engine.rows), ("B", engine.columns):
+            count, width = engine.accesses(role, self.layouts[role])
+            step = count * ceil_divide(width, 4)
+            whole = lines.threads == 1 and not self.layouts[role].pitch(GROUP)
+            repeats = self.tasks > self.threads and (whole or self.repeats(role))
+            hoisted = step * self.steps * repeats
+            loaded += hoisted if hoisted > _MOST_HOISTED else step
+        fragments = engine.fragment_registers(self.formula, loaded, self.is_pipelined)
+        # The halves of a c128 take more registers to pair up.
+        addresses = 60 if self.formula.accumulator.itemsize == 16 else 40
+        return self.sum_registers + fragments + addresses + self.merged_lines
+
+    @property
+    def merged_lines(self) -> int:
+        """A thread's rows or columns along the merged axis. Each needs an address of its own."""
+        axis = self.tile.merged_axis
+        return 0 if axis == NONE else (self.engine.rows, self.engine.columns)[axis].share
+
+    def with_occupancy(self, gpu: Gpu) -> Self:
+        blocks = occupancy(self.threads, self.registers, self.shared_bytes, gpu)
+        return replace(self, blocks_per_sm=blocks)

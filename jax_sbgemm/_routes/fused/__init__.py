@@ -1,0 +1,56 @@
+"""The route of multiplies and a sum, which XLA fuses with their neighbours."""
+
+from jax_sbgemm._ir import Device, Formula, Gpu
+from jax_sbgemm._ir.geometry import Geometry, find_geometry
+from jax_sbgemm._kernels import calibration
+from jax_sbgemm._routes.estimates import LONGEST_THREAD_SUM, floor_seconds, loop_rate
+from jax_sbgemm._routes.fused import lowering, on_cpu
+from jax_sbgemm._routes.route import Route, only_xla_can
+
+_LONGEST_SUM = {"cpu": 16, "cuda": 64}
+# A small problem may have longer ones on a GPU. XLA can take minutes to compile a large one's.
+_MOST_TERMS_OF_SMALL, _LONGEST_SUM_OF_SMALL = 4 * 10**6, 512
+# Up to this size, or this many terms in all, XLA reads a factor as it lies.
+LARGEST_UNTRANSPOSED, _MOST_UNTRANSPOSED_TERMS = 8, 300_000
+
+
+def fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
+    length = formula.extent(formula.summed)
+    steps = length + calibration.TERMS_OF_A_WARP_SUM * (length > LONGEST_THREAD_SUM)
+    computing = formula.extent(formula.labels) * steps / loop_rate(formula, gpu)
+    waiting = calibration.FUSED_LAUNCH + calibration.FUSED_STEP * min(length, LONGEST_THREAD_SUM)
+    moving = calibration.FUSED_TRAFFIC * floor_seconds(formula, gpu)
+    return waiting + slowdown * (moving + computing)
+
+
+def further_launches(geometry: Geometry) -> int:
+    """XLA may transpose a factor in a kernel of its own, and adds C to a warp's sum in another."""
+    formula, (m, n, k) = geometry.formula, geometry.mnk
+    a, b = (geometry.stride(factor, geometry.k) for factor in formula.terms[0].factors)
+    by_warps = k > LONGEST_THREAD_SUM
+    # A warp reads both factors along k, and a thread reads B along n.
+    crosswise = min(m, n, k) > 1 and (a > 1 or (b > 1) == by_warps)
+    large = max(m, n, k) > LARGEST_UNTRANSPOSED and formula.term_count > _MOST_UNTRANSPOSED_TERMS
+    return (crosswise and large) + (by_warps and formula.addend is not None)
+
+
+def _objection(formula: Formula, device: Device) -> str:
+    platform = device.platform
+    if formula.is_geam:
+        return ""
+    if platform not in _LONGEST_SUM:
+        return "XLA's own product suits this platform"
+    small = platform == "cuda" and formula.term_count <= _MOST_TERMS_OF_SMALL
+    longest = _LONGEST_SUM_OF_SMALL if small else _LONGEST_SUM[platform]
+    if (length := formula.extent(formula.summed)) > longest:
+        return f"here it suits sums of up to {longest} terms, and these have {length}"
+    return on_cpu.objection(formula, device) if platform == "cpu" else ""
+
+
+ROUTE = Route(
+    apply=lowering.apply,
+    seconds=fused_seconds,
+    host_seconds=lambda formula: calibration.HOST_LAUNCH * further_launches(find_geometry(formula)),
+    refusal=lambda formula, _: only_xla_can(formula),
+    objection=_objection,
+)

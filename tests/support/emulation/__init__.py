@@ -1,0 +1,85 @@
+"""Runs the native routes without a GPU.
+
+The shipped handlers run on XLA's CPU backend against stand-ins for the driver and cuBLAS, and
+each kernel's real source runs as a host program under sanitizers.
+"""
+
+import ctypes
+import hashlib
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jax_sbgemm._cuda import runtime
+from jax_sbgemm._ir.device import KNOWN_GPUS, Device
+from jax_sbgemm._ir.dtypes import SHORT_NAMES
+from jax_sbgemm._kernels import compiler
+from jax_sbgemm._routes import machine
+
+HERE = Path(__file__).parent
+HEADERS = sorted(Path(compiler.__file__).parent.rglob("*.cuh"))
+# This folder comes first, so that its ptx.cuh stands in for the real one.
+INCLUDES = [f"-I{each}" for each in dict.fromkeys([HERE, *(file.parent for file in HEADERS)])]
+MEMORY, RACES = "address,undefined", "thread"
+
+_ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
+_ENTRY = "void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }\n"
+# Sanitizers need a fixed address space on recent kernels. A stuck barrier ends in the timeout.
+_RUN = "ASAN_OPTIONS=detect_leaks=0 timeout 300 setarch -R"
+
+
+def compile_host(*arguments, text=None):
+    command = ["g++", "-std=c++20", "-fno-strict-aliasing", "-pthread", *map(str, arguments)]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+class EmulatedGpu:
+    def __init__(self, folder, shared):
+        self.folder, self.shared = folder, shared
+        self.sanitizer = MEMORY
+        self.stand_ins = folder / "stand_ins.so"
+        files = [HERE / name for name in ("driver.cc", "cublas.cc", "on_cpu.cc")]
+        compile_host(
+            "-O1", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", *files, "-o", self.stand_ins
+        )
+
+        native, library = runtime.native_module(), ctypes.CDLL(self.stand_ins)
+        native.open_driver(str(self.stand_ins))
+        native.open_cublas(str(self.stand_ins))
+        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )
+        for name in ("kernel", "cublas", "geam"):
+            target = getattr(runtime, f"{name.upper()}_TARGET")
+            execute = getattr(native, f"{name}_handler")()["execute"]
+            ctypes.c_void_p.in_dll(library, f"{name}_handler").value = unwrap(execute, None)
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[f"{name}_on_cpu"]))
+
+    def plug_in(self, monkeypatch, platform=None):
+        """With the platform "cuda", `auto` too plans as it would on the GPU."""
+        gpu = KNOWN_GPUS["sm_90"]
+        monkeypatch.setattr(machine, "describe", lambda name: Device(platform or name, gpu))
+        monkeypatch.setattr(compiler, "compiled", lambda _, stub, capability: (self.cubin(stub), 0))
+
+    def cubin(self, stub):
+        """What the stand-in driver takes for one: see driver.cc."""
+        flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all"]
+        block = self.folder / f"block-{self.sanitizer}.o"
+        if not block.exists():
+            compile_host(*flags, "-O1", "-c", HERE / "block.cc", "-o", block)
+        program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
+        if not program.exists():
+            draft = self.folder / "draft"
+            compile_host(*flags, *INCLUDES, block, "-xc++", "-", "-o", draft, text=stub + _ENTRY)
+            draft.rename(program)
+
+        axes, results = re.search(r"ArgumentsFor<(\d+)", stub)[1], stub.count("struct D ")
+        buffers = sorted(
+            re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
+        )
+        sizes = " ".join(str(_ITEM_SIZES[element]) for element, _ in buffers)
+        return f"{axes} {len(buffers)} {results} {sizes} {_RUN} {program}".encode()

@@ -1,0 +1,87 @@
+// Stands in for the kernels' ptx.cuh, so that the kernels compile as host code.
+#pragma once
+
+#include <types.cuh>
+
+#include "block.h"
+
+#define INLINE inline
+#define KERNEL(threads, blocks_per_sm)
+#define memcpy __builtin_memcpy
+
+using block::block_index;
+using block::commit_copies;
+using block::shared_memory;
+using block::synchronize_block;
+using block::thread_index;
+
+template <int Bytes, bool Cached>
+void copy_async(void* to, const void* from, int valid) {
+  block::start_copy(to, from, valid, Bytes);
+}
+
+template <int Bytes, bool Cached>
+void copy_async_if(void* to, const void* from, bool valid) {
+  copy_async<Bytes, Cached>(to, from, valid ? Bytes : 0);
+}
+
+template <int Pending>
+void await_copies() {
+  block::finish_copies(Pending);
+}
+
+template <int Lanes>
+u32 shuffle_xor(u32 word, int distance) {
+  return block::exchange({word}, Lanes)[thread_index() % Lanes ^ distance].word[0];
+}
+
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u64 bytes = u64{high} << 32 | low;
+  u32 result = 0;
+  for (int nth = 0; nth < 4; ++nth)
+    result |= (bytes >> 8 * (selector >> 4 * nth & 7) & 255) << 8 * nth;
+  return result;
+}
+
+inline f32 widen(f16 x) { return __builtin_bit_cast(_Float16, x); }
+inline f16 round_to_f16(f32 x) { return __builtin_bit_cast(f16, static_cast<_Float16>(x)); }
+
+inline bf16 round_to_bf16(f32 x) {
+  u32 bits = __builtin_bit_cast(u32, x);
+  return {static_cast<u16>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+inline u32 round_to_tf32(u32 bits) {
+  bool finite = (bits & 0x7f800000) != 0x7f800000;
+  return finite ? (bits + 0x1000) & 0xffffe000 : bits;
+}
+
+template <class T>
+auto unpack(u64 bits, int nth) {
+  T element = __builtin_bit_cast(Pack<T, 8 / sizeof(T)>, bits).element[nth];
+  if constexpr (same<T, f16>) {
+    return widen(element);
+  } else if constexpr (same<T, bf16>) {
+    return __builtin_bit_cast(f32, u32{element.bits} << 16);
+  } else {
+    return element;
+  }
+}
+
+template <class A, class B, class Sum, class Word, int Words>
+void mma(A, B, Sum (&d)[4], const Word (&a)[2 * Words], const Word (&b)[Words]) {
+  block::Message mine = {};
+  for (int nth = 0; nth < 2 * Words; ++nth) memcpy(&mine.word[nth], a + nth, sizeof(Word));
+  for (int nth = 0; nth < Words; ++nth) memcpy(&mine.word[4 + nth], b + nth, sizeof(Word));
+  const block::Message* lanes = block::exchange(mine, 32);
+  int group = thread_index() % 32 / 4, quad = thread_index() % 4;
+  for (int nth = 0; nth < 4; ++nth) {
+    for (int word = 0; word < 4 * Words; ++word) {
+      u64 left = lanes[4 * group + word % 4].word[nth / 2 + word / 4 * 2];
+      u64 right = lanes[4 * (2 * quad + nth % 2) + word % 4].word[4 + word / 4];
+      for (unsigned k = 0; k < sizeof(Word) / sizeof(A); ++k) {
+        d[nth] += unpack<A>(left, k) * unpack<B>(right, k);
+      }
+    }
+  }
+}
