@@ -96,7 +96,7 @@ def test_no_compiled_call_writes_where_it_reads(gpu_compiler, name, route):
 @needs_compiler
 @pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"geam"}))
 def test_nor_does_an_accelerated_one(gpu_compiler, name):
-    text = gpu_compiler.compile(program(name, "@"), *cubes(4000, 8, "complex64"))
+    text = gpu_compiler.compile(program(name, "@"), *cubes(400_000, 8, "complex64"))
     assert any(call.is_ours for call in compiling.calls(text))
     assert not unsafe_calls(text)
 
@@ -162,7 +162,7 @@ def test_the_check_sees_what_the_barriers_prevent(gpu_compiler, monkeypatch, nam
     ids=["kernel", "cublas", "jitted", "accelerated"],
 )
 def test_a_scan_still_has_its_products_written_straight_into_the_stack(gpu_compiler, product):
-    x = jax.ShapeDtypeStruct((3, 4000, 8, 8), "complex64")
+    x = jax.ShapeDtypeStruct((3, 400_000, 8, 8), "complex64")
     text = gpu_compiler.compile(lambda *xs: lax.map(lambda t: product(*t), xs), x, x)
     (call,) = compiling.calls(text)
     assert call.is_ours and not call.is_unsafe

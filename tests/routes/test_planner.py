@@ -79,7 +79,7 @@ def test_auto_takes_a_route_that_was_timed_as_nearly_the_best(name, mean, worst)
     [
         ("float32", (10, 3, 3), "xla"),
         ("complex64", (10, 3, 3), "fused"),
-        ("int32", (40, 33, 33), "kernel"),
+        ("int32", (200, 33, 33), "kernel"),
     ],
 )
 def test_the_gpus_choice_runs(planned_for_gpu, dtype, shape, expected):

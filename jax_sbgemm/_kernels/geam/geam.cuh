@@ -70,7 +70,8 @@ INLINE plan::Accumulator term(Patch<Scalar>& scalars, Patch<Operand>& elements, 
 INLINE Corner corner_of(u32 task) {
   constexpr u32 down = patches_down, across = patches_across;
   u32 column = task % across, row = (task / across + column * plan::slope) % down;
-  return {int(task / (down * across)), int(row * plan::patch_rows), int(column * plan::patch_columns)};
+  return {int(task / (down * across)), int(row * plan::patch_rows),
+          int(column * plan::patch_columns)};
 }
 
 KERNEL(plan::threads, plan::blocks_per_sm) void sbgemm(const Arguments arguments) {
