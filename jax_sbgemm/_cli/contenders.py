@@ -18,8 +18,9 @@ from jax_sbgemm._cli.cases import Case
 from jax_sbgemm._cli.reference import apply_op
 from jax_sbgemm._cli.timing import Timed
 from jax_sbgemm._ir import dtypes
+from jax_sbgemm._routes.choice import ROUTES
 
-OURS = ("auto", "kernel", "cublas", "xla", "fused")
+OURS = ("auto", *ROUTES)
 JAX_PEERS = ("jnp.matmul", "multiply_sum")
 PEERS = (*JAX_PEERS, "torch")
 

@@ -21,8 +21,8 @@ class Launch(NamedTuple):
     shared_bytes: int
     axis_of_dimension: list[int]
     item_sizes: list[int]
-    fixed_extents: list[int]
-    block_extents: list[int]
+    fixed_extents: list[int]  # 0 for one that the kernel reads at run time.
+    block_extents: list[int]  # 0 for an axis that the grid does not run over.
 
 
 class Plan(ABC):

@@ -17,7 +17,7 @@ def remembered(search: Callable[..., _Found]) -> Callable[..., _Found]:
     @functools.lru_cache(maxsize=1024)
     def recall(*arguments: Any) -> _Found:
         fields = [astuple(each) if is_dataclass(each) else each for each in arguments]  # type: ignore[arg-type]
-        key = _cache.key(_cache.source_digest(), search.__module__, fields)
+        key = _cache.key(_cache.source_digest(), search.__module__, search.__name__, fields)
         return pickle.loads(_cache.recall(key, lambda: pickle.dumps(search(*arguments))))
 
     return recall

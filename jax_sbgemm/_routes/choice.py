@@ -43,7 +43,7 @@ def choose(formula: Formula, device: Device) -> Choice:
     objections = {x: refusals[x] or ROUTES[x].objection(formula, device) for x in ROUTES}
     suitable = [name for name in ROUTES if not objections[name]]
     if formula.is_geam and "kernel" in suitable:
-        reason = "XLA's loop is slow at transposes, and unless 4 divides the number of elements"
+        reason = "XLA's loop is slow with a transpose, or a size that 4 does not divide"
         return _choice("kernel", reason + _detail("kernel", formula, device), objections, reason)
     if formula.is_geam:
         reason = "XLA can fuse it with its neighbours"
@@ -80,8 +80,8 @@ def choose_one_launch(formulas: Sequence[Formula], device: Device) -> Choice | N
     if any(choose(formula, device).route != "kernel" for formula in formulas):
         return None
     plan = kernel.best_plan(formulas, device.gpu)
-    apart = sum(kernel.ROUTE.seconds(formula, device.gpu) for formula in formulas)
-    return Choice("kernel", str(plan), ()) if plan and plan.seconds(device.gpu) < apart else None
+    apart = sum(kernel.seconds([formula], device.gpu) for formula in formulas)
+    return Choice("kernel", str(plan), ()) if kernel.seconds(formulas, device.gpu) < apart else None
 
 
 def _detail(route: str, formula: Formula, device: Device) -> str:

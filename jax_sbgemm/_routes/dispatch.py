@@ -13,7 +13,7 @@ from jax_sbgemm._routes.route import NATIVE_ROUTES
 
 
 def compute(formula: Formula, device: Device, route: str = "") -> jax.Array:
-    """By `route`, if that was planned earlier and has not been lost since."""
+    """By `route`, if given. If that fails to compile, the formula is planned again."""
     return compute_all([formula], device, route)[0]
 
 

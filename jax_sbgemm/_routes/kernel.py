@@ -28,8 +28,8 @@ def apply_together(formulas: Sequence[Formula], device: Device) -> list[jax.Arra
     return [guard_result(each, device) for each in results]
 
 
-def _seconds(formula: Formula, gpu: Gpu) -> float:
-    plan = best_plan([formula], gpu)
+def seconds(formulas: Sequence[Formula], gpu: Gpu) -> float:
+    plan = best_plan(formulas, gpu)
     return plan.seconds(gpu) + KERNEL_CALL if plan else math.inf
 
 
@@ -57,7 +57,7 @@ def _objection(formula: Formula, device: Device) -> str:
 
 ROUTE = Route(
     apply=lambda formula, device: apply_together([formula], device)[0],
-    seconds=_seconds,
+    seconds=lambda formula, gpu: seconds([formula], gpu),
     refusal=_refusal,
     objection=_objection,
 )

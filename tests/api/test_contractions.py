@@ -32,8 +32,8 @@ def check(ours, theirs, by_numpy, shapes, dtype):
     if "int" in dtype:
         np.testing.assert_array_equal(result, expected.astype(dtype))
         return
-    depth = np.max(by_numpy(*map(np.ones, shapes)), initial=1)
-    assert_close(result, expected, by_numpy(*map(np.abs, wide)), depth)
+    terms = np.max(by_numpy(*map(np.ones, shapes)), initial=1)
+    assert_close(result, expected, by_numpy(*map(np.abs, wide)), terms)
     if dtype in ("float64", "complex128"):
         cotangent = random(result.shape, dtype, 9)
         both = jax.jit(lambda *x: [jax.vjp(f, *x)[1](cotangent) for f in (ours, theirs)])(*arrays)

@@ -158,7 +158,7 @@ def test_a_tile_can_start_past_32_bits(tmp_path):
 
 
 def keeps(tiling, role):
-    return tiling.steps == 1 and tiling.repeats(role)
+    return tiling.steps == 1 and tiling.reuses_fragments(role)
 
 
 def test_the_variants_reach_every_path():

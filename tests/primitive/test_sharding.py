@@ -139,7 +139,7 @@ def test_pmap(route):
 @pytest.mark.parametrize(
     ("a", "b"),
     [(XY, P()), (P(None, "x"), P(None, "y")), (P("x", None, "y"), P("y")), (XY, P("x"))],
-    ids=["batch", "rows and columns", "batch and depth", "clashing"],
+    ids=["batch", "rows and columns", "batch and k", "clashing"],
 )
 def test_any_axis_may_be_split(route, kind, a, b):
     def both(*arguments):

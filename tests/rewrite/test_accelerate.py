@@ -133,7 +133,7 @@ def test_a_program_left_to_xla_is_the_very_same():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "depth", "options"),
+    ("dtype", "size", "options"),
     [
         ("bool", 3, {}),
         ("float8_e4m3fn", 3, {}),
@@ -141,8 +141,8 @@ def test_a_program_left_to_xla_is_the_very_same():
         ("float32", 3, {"precision": "BF16_BF16_F32_X3"}),
     ],
 )
-def test_what_only_xla_does_stays(dtype, depth, options):
-    f, x = functools.partial(jnp.matmul, **options), jax.ShapeDtypeStruct((4, depth, depth), dtype)
+def test_what_only_xla_does_stays(dtype, size, options):
+    f, x = functools.partial(jnp.matmul, **options), jax.ShapeDtypeStruct((4, size, size), dtype)
     assert routes(sb.accelerate(f), x, x) == ["xla"]
     assert text(sb.accelerate(f), x, x) == text(f, x, x)
 

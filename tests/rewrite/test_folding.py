@@ -125,7 +125,7 @@ APART = {
     "sum of products": lambda xp, a, b, c: (a @ b).mT - (b @ c).mT + (c @ a),
     "sum that enlarges": lambda xp, a, b, c: a[:1] @ b[:1] + c,
     "broadcast rows": lambda xp, a, b, c: xp.broadcast_to(a[:, :1], a.shape) @ b,
-    "broadcast depth": lambda xp, a, b, c: (
+    "broadcast k": lambda xp, a, b, c: (
         xp.broadcast_to(a[..., :1], a.shape) @ xp.broadcast_to(b[:, :1], a.shape)
     ),
     "both broadcast": lambda xp, a, b, c: (

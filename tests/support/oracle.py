@@ -59,8 +59,8 @@ def assert_gemm(result, a, b, c=None, alpha=1, beta=1, transpose="NN", unit=None
         np.testing.assert_array_equal(result, expected.astype(result.dtype))
         return
     sizes = (None if x is None else np.abs(widen(x)) for x in (a, b, c, alpha, beta))
-    depth = apply_op(np.asarray(a), transpose[0]).shape[-1]
-    assert_close(result, expected, gemm(*sizes, transpose), depth, unit)
+    terms = apply_op(np.asarray(a), transpose[0]).shape[-1]
+    assert_close(result, expected, gemm(*sizes, transpose), terms, unit)
 
 
 def geam(a, b=None, alpha=1, beta=1, transpose="NN", integer=False):
@@ -83,15 +83,15 @@ def assert_geam(result, a, b=None, alpha=1, beta=1, transpose="NN"):
         np.testing.assert_array_equal(result, expected.astype(result.dtype), strict=True)
         return
     sizes = (None if x is None else np.abs(widen(x)) for x in (a, b, alpha, beta))
-    assert_close(result, expected, geam(*sizes, transpose), depth=1)
+    assert_close(result, expected, geam(*sizes, transpose), terms=1)
 
 
-def assert_close(result, expected, magnitude, depth, unit=None):
+def assert_close(result, expected, magnitude, terms, unit=None):
     """`magnitude` is the sum of the terms' absolute values, and `unit` their relative error."""
     result = np.asarray(result)
     assert result.shape == expected.shape
     info = jnp.finfo(result.dtype)
-    unit = unit or min(float(info.eps), 2.0**-23) * (4 + np.sqrt(depth))
+    unit = unit or min(float(info.eps), 2.0**-23) * (4 + np.sqrt(terms))
     bound = (
         unit * magnitude + float(info.eps) / 2 * np.abs(expected) + float(info.smallest_subnormal)
     )

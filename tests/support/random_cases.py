@@ -35,7 +35,7 @@ class Case:
     length: int  # Of the axis that vmap or scan takes off,
     axes: dict  # and where each array has it.
     x64: bool
-    depth: int  # The most terms in a sum.
+    terms: int  # The most terms in a sum.
 
     def check(self):
         values = self._values()
@@ -50,7 +50,7 @@ class Case:
             return
         magnitude = self._expect({name: np.abs(x) for name, x in wide.items()}, integer)
         expected = expected if result.dtype.kind == "c" else expected.real
-        oracle.assert_close(result, expected, magnitude, self.depth)
+        oracle.assert_close(result, expected, magnitude, self.terms)
 
     def _values(self):
         values = {}
@@ -175,15 +175,15 @@ def draw(seed, number):
         zeroed += [name] * (rng.random() < 0.3)
 
     by = rng.choice(list(arrays)) if derivative else None
-    depth = k
+    terms = k
     if derivative:
         arrays["direction"] = arrays[by] if derivative == "jvp" else (result, dtype)
     if derivative == "vjp":
-        depth = math.prod(result) * max(k, 1) // max(math.prod(arrays[by][0]), 1)
+        terms = math.prod(result) * max(k, 1) // max(math.prod(arrays[by][0]), 1)
     mapped = rng.sample(list(arrays), rng.randint(1, len(arrays))) if length else []
     axes = {name: rng.randint(0, len(arrays[name][0])) * (wrapper == "vmap") for name in mapped}
     call = route, ops, arrays, concrete, zeroed, dtype, preferred
-    return Case(*call, derivative, by, wrapper, length, axes, x64, depth)
+    return Case(*call, derivative, by, wrapper, length, axes, x64, terms)
 
 
 def _draw_dtypes(rng, route, x64):
@@ -204,7 +204,7 @@ def _draw_dtypes(rng, route, x64):
     return dtypes, preferred, preferred or promoted
 
 
-def _draw_sizes(rng, wrapper, has_depth):
+def _draw_sizes(rng, wrapper, has_k):
     def size(most):
         if rng.random() < 0.01:
             return 0
@@ -214,7 +214,7 @@ def _draw_sizes(rng, wrapper, has_depth):
         length = {"vmap": int(100 ** rng.random()), "scan": rng.randint(1, 4)}.get(wrapper, 0)
         rank = rng.choice([0, 1, 1, 1, 2, 2, 3])
         batch = tuple(size(100_000 if rank == 1 else 40) for _ in range(rank))
-        m, n, k = size(600), size(600), size(10_000) if has_depth else 1
+        m, n, k = size(600), size(600), size(10_000) if has_k else 1
         count = math.prod(max(each, 1) for each in (length, *batch))
         elements = count * max(m * n, m * k, k * n)
         if elements <= MOST_ELEMENTS and count * m * n * k <= MOST_MULTIPLIES:

@@ -17,7 +17,6 @@ from jax_sbgemm._ir.geometry import Geometry
 NONE, ROW, COLUMN, K, GROUP, SPLIT = range(-1, 5)
 # A weight is an alpha that varies within the sum.
 ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", "D")
-_MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
 
 
 class Buffer(NamedTuple):
@@ -82,9 +81,3 @@ class Problem:
 
     def tile_bytes(self, sizes: Sequence[int], roles: Container[str] = ROLES) -> int:
         return sum(each.bytes_within(sizes) for role, each in self.buffers.items() if role in roles)
-
-
-def too_many_axes(geometry: Geometry) -> str:
-    if (axes := len(geometry.batch) + len(geometry.summed)) > _MOST_AXES:
-        return f"it takes {_MOST_AXES} batch axes that do not merge, and there are {axes}"
-    return ""

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from jax_sbgemm._ir import ArrayType, Formula, Gpu, ceil_divide
-from jax_sbgemm._ir.geometry import axis_of_dimension
+from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide
+from jax_sbgemm._ir.geometry import Geometry, axis_of_dimension
 from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES
 from jax_sbgemm._kernels.common.layout import Layout
 from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, SPLIT, Problem, TileShape
@@ -17,6 +17,7 @@ from jax_sbgemm._kernels.plan import Launch, Plan
 UNKNOWN = -1  # An extent or a stride that the kernel reads from its arguments.
 _MOST_TILES_TOGETHER = 64
 _MOST_BLOCKS = 2**31 - 1
+_MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class Tiling(Plan):
     problem: Problem
     tile: TileShape
     layouts: dict[str, Layout]  # By role.
-    threads: int = 0
+    threads: int = 0  # Of a block; 0 until the search has chosen.
     blocks_per_sm: int = 1  # The occupancy that the compiler is held to.
     splits: int = 1  # The extent of SPLIT.
 
@@ -49,6 +50,7 @@ class Tiling(Plan):
         return self.tile.sizes[axis] if axis <= GROUP else 1
 
     def is_whole(self, axis: int) -> bool:
+        """Whether one tile covers the axis, at every size that this kernel serves."""
         return axis <= GROUP and self.tile.whole[axis]
 
     def known_extent(self, axis: int) -> int:
@@ -56,11 +58,11 @@ class Tiling(Plan):
         return self.problem.extents[axis] if is_known else UNKNOWN
 
     def known_strides(self, role: str) -> list[int]:
-        """A stride is known if the extent of every axis within it is."""
+        """A stride is compiled in, unless an axis inside it has a run-time extent."""
         strides = self.problem.buffers[role].strides
         varying = (each for axis, each in enumerate(strides) if self.known_extent(axis) == UNKNOWN)
-        longest = min(filter(None, varying), default=math.inf)
-        return [stride if stride <= longest else UNKNOWN for stride in strides]
+        first_varying = min(filter(None, varying), default=math.inf)
+        return [stride if stride <= first_varying else UNKNOWN for stride in strides]
 
     def tiles_along(self, axis: int) -> int:
         extent = self.splits if axis == SPLIT else self.problem.extents[axis]
@@ -68,7 +70,7 @@ class Tiling(Plan):
 
     @cached_property
     def grid_axes(self) -> tuple[int, ...]:
-        """The fastest first, so that neighbouring blocks touch neighbouring memory.
+        """The axes that blockIdx runs over, fastest first, in the order of D's strides.
 
         The tiles of one matrix read the same operands, so they run together if they are few.
         """
@@ -82,7 +84,7 @@ class Tiling(Plan):
         return math.prod(map(self.tiles_along, self.grid_axes))
 
     def stays_in_l1(self, role: str) -> bool:
-        """Whether block after block reads the same buffer, and it is small enough."""
+        """Whether a small buffer is the same along the batch, or else the longest grid axis."""
         batch_axes = [axis for axis in self.grid_axes if axis >= GROUP and axis != SPLIT]
         longest = sorted(self.grid_axes, key=self.tiles_along)[-1:]
         buffer = self.problem.buffers[role]
@@ -90,16 +92,18 @@ class Tiling(Plan):
         return not varies and buffer.bytes_within(self.problem.extents) <= L1_STEP_BYTES
 
     def as_compiled(self, registers: int, shared_bytes: int, gpu: Gpu) -> Self:
-        """With whatever depends on the occupancy that the compiler reached."""
+        """Adjusted to the registers that the compiler really used."""
         return self
 
     def launch(self, registers: int, gpu: Gpu) -> Launch:
         return launch_of([self.as_compiled(registers, self.shared_bytes, gpu)], self.shared_bytes)
 
 
-def too_many_blocks(formula: Formula, best_tiling: Callable[[], Tiling]) -> str:
-    """A block holds at least one result, so most formulas need no search to tell."""
-    is_huge = formula.extent(formula.labels) > _MOST_BLOCKS
+def limit_passed(geometry: Geometry, best_tiling: Callable[[], Tiling]) -> str:
+    """Why no kernel can be launched, or nothing. Only a huge result needs a search to tell."""
+    if (axes := len(geometry.batch) + len(geometry.summed)) > _MOST_AXES:
+        return f"it takes {_MOST_AXES} batch axes that do not merge, and there are {axes}"
+    is_huge = geometry.extent(geometry.formula.labels) > _MOST_BLOCKS
     if is_huge and (blocks := best_tiling().blocks) > _MOST_BLOCKS:
         return f"a grid holds {_MOST_BLOCKS} blocks, and it would need {blocks}"
     return ""
@@ -117,7 +121,7 @@ def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
     fixed_extents: list[int] = []
     for tiling in tilings:
         problem, formula = tiling.problem, tiling.problem.geometry.formula
-        axes = ("",) * len(fixed_extents) + problem.axes
+        axes = ("",) * len(fixed_extents) + problem.axes  # Blanks for the earlier tilings' axes.
         shape = (tiling.splits,) * problem.split + formula.shape(formula.labels)
         results.append(ArrayType(shape, formula.dtype))
         of_operands += axis_of_dimension(axes, formula.operands)

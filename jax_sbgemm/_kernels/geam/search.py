@@ -9,16 +9,8 @@ from jax_sbgemm._ir import Formula, Gpu, Operand, ceil_divide, round_up, within
 from jax_sbgemm._ir.geometry import Geometry, find_axes, long_labels
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, SECTOR_BYTES, occupancy
 from jax_sbgemm._kernels.common.layout import plain_layout
-from jax_sbgemm._kernels.common.problem import (
-    COLUMN,
-    GROUP,
-    ROW,
-    Buffer,
-    Problem,
-    TileShape,
-    too_many_axes,
-)
-from jax_sbgemm._kernels.common.tiling import too_many_blocks
+from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, Buffer, Problem, TileShape
+from jax_sbgemm._kernels.common.tiling import limit_passed
 from jax_sbgemm._kernels.geam.tiling import GeamTiling, is_open
 from jax_sbgemm._kernels.plan import Family
 
@@ -33,9 +25,7 @@ _VECTOR_OF_XLA = 4
 
 
 def objection(formula: Formula, gpu: Gpu) -> str:
-    operands = (*formula.operands, formula.result)
-    moved = sum(formula.extent(each.labels) * each.value.dtype.itemsize for each in operands)
-    if moved < _FEWEST_BYTES:
+    if sum(each.nbytes for each in (*formula.operands, formula.result)) < _FEWEST_BYTES:
         return "the sum is too small to pay for a launch of its own"
     if not _transposed(formula) and formula.extent(formula.labels) % _VECTOR_OF_XLA == 0:
         return "with nothing large to transpose, XLA's loop runs at memory speed"
@@ -149,8 +139,7 @@ def _run(problem: Problem, buffer: Buffer, sizes: Sequence[int]) -> tuple[int, i
 
 def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
     (formula,) = formulas
-    reason = too_many_axes(find_geometry(formula))
-    return reason or too_many_blocks(formula, lambda: best_tiling(formula, gpu))
+    return limit_passed(find_geometry(formula), lambda: best_tiling(formula, gpu))
 
 
 GEAM = Family(

@@ -43,7 +43,7 @@ class Pair(Plan):
 
     @property
     def follower_offset(self) -> int:
-        """A pipelined leader needs only its stages until the follower has finished."""
+        """Where its tiles start. A pipelined leader's epilogue runs last, so may overlap them."""
         leader = self.leader
         return leader.stages * leader.stage_bytes if leader.is_pipelined else leader.shared_bytes
 
@@ -75,7 +75,7 @@ class Pair(Plan):
         return launch_of([leader, self.follower], self.shared_bytes)
 
     def padded(self, gpu: Gpu) -> Pair:
-        """Against bank conflicts, if there is room. The shared tile is padded for the leader."""
+        """Against bank conflicts, unless that leaves no room. The shared tile suits the leader."""
         pair = share_tile(avoid_conflicts(self.leader), self.follower)
         return replace(pair, follower=avoid_conflicts(pair.follower)).with_occupancy(gpu) or self
 
@@ -83,8 +83,8 @@ class Pair(Plan):
         """With one block size and one occupancy for both, or None if not even one block fits."""
         leader, follower = self.leader, self.follower
         threads = max(leader.threads, follower.threads)
-        kept = leader.sum_registers + _LOOP_REGISTERS if leader.is_pipelined else 0
-        registers = max(leader.registers, follower.registers + kept)
+        still_live = leader.sum_registers + _LOOP_REGISTERS if leader.is_pipelined else 0
+        registers = max(leader.registers, follower.registers + still_live)
         if not (blocks := occupancy(threads, registers, self.shared_bytes, gpu)):
             return None
         leader = replace(leader, threads=threads, blocks_per_sm=blocks)
@@ -105,17 +105,18 @@ def can_share_tile(leader: ProductPlan, follower: ProductPlan) -> bool:
 
 def share_tile(leader: ProductPlan, follower: ProductPlan) -> Pair:
     """The follower takes the leader's layout of the tile, under its own numbers for the axes."""
-    leaders, followers = _role_of_cotangent(leader, follower), _role_of_cotangent(follower, leader)
-    layout = leader.layouts[leaders]
-    both = zip(layout.dimensions, follower.layouts[followers].dimensions, strict=True)
+    leader_role = _role_of_cotangent(leader, follower)
+    follower_role = _role_of_cotangent(follower, leader)
+    layout = leader.layouts[leader_role]
+    both = zip(layout.dimensions, follower.layouts[follower_role].dimensions, strict=True)
     outer, middle, inner = (dimension._replace(axis=own.axis) for dimension, own in both)
-    seen = layout._replace(dimensions=(outer, middle, inner), for_follower=False, from_leader=True)
+    same = layout._replace(dimensions=(outer, middle, inner), for_follower=False, from_leader=True)
     return Pair(
-        replace(leader, layouts=leader.layouts | {leaders: layout._replace(for_follower=True)}),
-        replace(follower, layouts=follower.layouts | {followers: seen}),
+        replace(leader, layouts=leader.layouts | {leader_role: layout._replace(for_follower=True)}),
+        replace(follower, layouts=follower.layouts | {follower_role: same}),
     )
 
 
 def _role_of_cotangent(gradient: ProductPlan, other: ProductPlan) -> str:
-    """A gradient's other factor has the labels of the other gradient's result."""
+    """In dA = dD B^T, the factor that is not the cotangent is B, which has dB's labels."""
     return "B" if gradient.formula.terms[0].factors[0].labels == other.formula.labels else "A"

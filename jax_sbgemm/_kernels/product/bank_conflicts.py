@@ -68,7 +68,7 @@ def _best_padding(tiling: ProductTiling, role: str) -> tuple[float, Layout]:
 
 def share_of_tasks(tiling: ProductTiling, role: str) -> float:
     """Of a thread's tasks, those for which it loads the tile. One step's fragment can be kept."""
-    is_kept = tiling.steps == 1 and tiling.repeats(role)
+    is_kept = tiling.steps == 1 and tiling.reuses_fragments(role)
     return min(1, tiling.threads / tiling.tasks) if is_kept else 1
 
 

@@ -12,8 +12,8 @@ from jax_sbgemm._ir import ArrayType, Formula, Gpu
 from jax_sbgemm._ir.geometry import Geometry, find_geometry, orient
 from jax_sbgemm._kernels import engines, plan_cache
 from jax_sbgemm._kernels.common.layout import Layout, plain_layout
-from jax_sbgemm._kernels.common.problem import Problem, TileShape, too_many_axes
-from jax_sbgemm._kernels.common.tiling import too_many_blocks
+from jax_sbgemm._kernels.common.problem import Problem, TileShape
+from jax_sbgemm._kernels.common.tiling import limit_passed
 from jax_sbgemm._kernels.plan import Family, Plan
 from jax_sbgemm._kernels.product import split_k
 from jax_sbgemm._kernels.product.bank_conflicts import avoid_conflicts
@@ -141,8 +141,7 @@ def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
 
 def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
     (formula,) = formulas
-    reason = too_many_axes(find_geometry(formula))
-    return reason or too_many_blocks(formula, lambda: best_tiling(orient(formula), gpu))
+    return limit_passed(find_geometry(formula), lambda: best_tiling(orient(formula), gpu))
 
 
 PRODUCT = Family(

@@ -36,7 +36,7 @@ class SmallTiling(ProductPlan):
         if self.engine.on_tensor_cores and fewer != threads and fewer <= 2 * USUAL_THREADS:
             yield replace(self, threads=fewer)
 
-    def repeats(self, role: str) -> bool:
+    def reuses_fragments(self, role: str) -> bool:
         shared = role in ("A", "B") and not self.layouts[role].pitch(GROUP)
         same_lines = not self.members_interleave and self.threads % self.engine.period(role) == 0
         return shared and same_lines

@@ -15,7 +15,7 @@ from jax_sbgemm._kernels.common.tiling import Tiling
 from jax_sbgemm._kernels.engines.engine import Engine
 
 STREAMED = ("A", "B", "Weight")  # The roles that come anew with each k-tile.
-# The compiler may load every step of a shared factor ahead of the tasks, and spill more than this.
+# The compiler may hoist all of a shared factor's loads. Above this many registers, they all count.
 _MOST_HOISTED = 96
 
 
@@ -27,7 +27,7 @@ class ProductTiling(Tiling):
 
     is_pipelined: ClassVar[bool] = False
 
-    def repeats(self, role: str) -> bool:
+    def reuses_fragments(self, role: str) -> bool:
         """Whether a thread needs the same fragments of a factor in each of its tasks."""
         return False
 
@@ -36,7 +36,7 @@ class ProductTiling(Tiling):
         return self.problem.geometry.formula
 
     def has_fixed_extent(self, axis: int) -> bool:
-        """Without a batch axis, the longest may stand for one."""
+        """With no batch axis, the longest of M, N and K may be a merged batch, so it is not."""
         geometry, extents = self.problem.geometry, self.problem.extents
         return bool(geometry.batch or geometry.summed) or extents[axis] < max(extents[:3])
 
@@ -49,17 +49,17 @@ class ProductTiling(Tiling):
 
     @property
     def k_tiles(self) -> int:
-        """Of one block."""
+        """How many one block goes through."""
         return ceil_divide(math.prod(map(self.tiles_along, self.loop_axes)), self.splits)
 
     @property
     def steps(self) -> int:
-        """Of the engine, across a tile's K."""
+        """The engine's steps along a tile's K."""
         return ceil_divide(self.tile.sizes[K], self.engine.k.span)
 
     @property
     def stage_steps(self) -> int:
-        """Of the engine, through a whole k-tile."""
+        """The engine's steps through a k-tile, which takes in every member of a summed group."""
         return self.steps * (self.tile.sizes[GROUP] if self.problem.group_is_summed else 1)
 
     @property
@@ -85,15 +85,18 @@ class ProductTiling(Tiling):
     @cached_property
     def offsets(self) -> dict[str, int]:
         """The epilogue's tiles follow the one stage, or reuse the memory of a pipeline's."""
-        offsets, ends = {}, {True: 0, False: 0 if self.is_pipelined else self.stage_bytes}
+        offsets, streamed_end, epilogue_end = {}, 0, 0 if self.is_pipelined else self.stage_bytes
         for role, layout in self.layouts.items():
-            offsets[role] = ends[role in STREAMED]
-            ends[role in STREAMED] += layout.shared_bytes
+            if role in STREAMED:
+                offsets[role], streamed_end = streamed_end, streamed_end + layout.shared_bytes
+            else:
+                offsets[role], epilogue_end = epilogue_end, epilogue_end + layout.shared_bytes
         return offsets
 
     @cached_property
     def shared_bytes(self) -> int:
         sum_bytes = max(4, self.formula.accumulator.itemsize)
+        # In sliced-K, half of the threads pass their sums to the others through shared memory.
         mailbox = self.tasks // 2 * self.engine.sums * sum_bytes * (self.k_slices > 1)
         epilogue_end = self.offsets["D"] + self.layouts["D"].shared_bytes
         return max(self.stages * self.stage_bytes, epilogue_end, mailbox)
@@ -109,9 +112,9 @@ class ProductTiling(Tiling):
         for role, lines in ("A", engine.rows), ("B", engine.columns):
             count, width = engine.accesses(role, self.layouts[role])
             step = count * ceil_divide(width, 4)
-            whole = lines.threads == 1 and not self.layouts[role].pitch(GROUP)
-            repeats = self.tasks > self.threads and (whole or self.repeats(role))
-            hoisted = step * self.steps * repeats
+            same_for_all = lines.threads == 1 and not self.layouts[role].pitch(GROUP)
+            is_reused = self.tasks > self.threads and (same_for_all or self.reuses_fragments(role))
+            hoisted = step * self.steps * is_reused
             loaded += hoisted if hoisted > _MOST_HOISTED else step
         fragments = engine.fragment_registers(self.formula, loaded, self.is_pipelined)
         # The halves of a c128 take more registers to pair up.

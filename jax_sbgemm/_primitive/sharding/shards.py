@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, Formula, within
-from jax_sbgemm._kernels.common.tiling import ceil_divide
+from jax_sbgemm._ir import ArrayType, Formula, ceil_divide, within
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes a product as a `dot_general`."""
+"""Writes a product as a `jnp.einsum`."""
 
 from dataclasses import replace
 from typing import Any
