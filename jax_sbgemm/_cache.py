@@ -4,9 +4,14 @@ import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
+from dataclasses import astuple, is_dataclass
 from pathlib import Path
+from typing import Any, TypeVar
+
+_Found = TypeVar("_Found")
 
 MOST_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
@@ -36,6 +41,18 @@ def recall(key: str, make: Callable[[], bytes]) -> bytes:
         content = make()
         write(key, content)
     return content
+
+
+def remembered(search: Callable[..., _Found]) -> Callable[..., _Found]:
+    """Keeps a slow search's outcomes. Only the owner can write here, so a pickle is safe."""
+
+    @functools.lru_cache(maxsize=1024)
+    def outcome(*arguments: Any) -> _Found:
+        fields = [astuple(each) if is_dataclass(each) else each for each in arguments]  # type: ignore[arg-type]
+        entry = key(source_digest(), search.__module__, search.__name__, fields)
+        return pickle.loads(recall(entry, lambda: pickle.dumps(search(*arguments))))
+
+    return outcome
 
 
 def read(key: str) -> bytes | None:

@@ -1,14 +1,12 @@
 """`accelerate`: tags a function's equations, so that its products are planned when lowered."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 
@@ -86,7 +84,7 @@ class _Module(jax.tree_util.Partial):
         return (self.args, self.keywords), self.func
 
     @classmethod
-    def tree_unflatten(cls, func: Callable[..., Any], children: Any) -> _Module:
+    def tree_unflatten(cls, func: Callable[..., Any], children: Any) -> Self:
         args, keywords = children
         return cls(func, *args, **keywords)
 

@@ -24,9 +24,8 @@ OutSharding = NamedSharding | PartitionSpec | None
 
 class _Options(NamedTuple):
     precision: Any
-    preferred: Any
+    preferred_element_type: Any
     out_sharding: OutSharding
-    route: options.Route
 
 
 def matmul(
@@ -48,7 +47,7 @@ def matmul(
         [3.0, 3.0]
     """
     static = _parse(precision, preferred_element_type, out_sharding, route)
-    return _matmul(operands.check_array("a", a), operands.check_array("b", b), static)
+    return _matmul(operands.check_array("a", a), operands.check_array("b", b), static, route)
 
 
 def dot_general(
@@ -74,7 +73,7 @@ def dot_general(
     """
     static = _parse(precision, preferred_element_type, out_sharding, route)
     lhs, rhs = operands.check_array("lhs", lhs), operands.check_array("rhs", rhs)
-    return _dot_general(lhs, rhs, options.parse_dimension_numbers(dimension_numbers), static)
+    return _dot_general(lhs, rhs, options.parse_dimension_numbers(dimension_numbers), static, route)
 
 
 def einsum(
@@ -108,21 +107,14 @@ def einsum(
     for nth, place in enumerate(places):
         arguments[place] = operands.check_array(f"operand {nth}", arguments[place])
     with _folding():
-        return numerics.einsum_with(
-            _dot_general_by(route),
-            *arguments,
-            out=out,
-            optimize=optimize,
-            precision=static.precision,
-            preferred_element_type=static.preferred,
-            out_sharding=out_sharding,
-        )
+        given = {"out": out, "optimize": optimize, **static._asdict()}
+        return numerics.einsum_with(_dot_general_by(route), *arguments, **given)
 
 
 def _parse(precision: Any, preferred: Any, out_sharding: OutSharding, route: Any) -> _Options:
     options.check_route(route)
     dtype = None if preferred is None else operands.parse_dtype(preferred)
-    return _Options(numerics.resolve_precision(precision), dtype, out_sharding, route)
+    return _Options(numerics.resolve_precision(precision), dtype, out_sharding)
 
 
 def _folding() -> contextlib.AbstractContextManager:
@@ -136,21 +128,16 @@ def _dot_general_by(route: options.Route) -> Callable[..., jax.Array]:
     return functools.partial(dot_general, route=route)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=versions.INLINE)
-def _matmul(a: jax.Array, b: jax.Array, static: _Options) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=versions.INLINE)
+def _matmul(a: jax.Array, b: jax.Array, static: _Options, route: options.Route) -> jax.Array:
+    precision, preferred, _ = static
     with _folding():
-        result = gemm(
-            a,
-            b,
-            precision=static.precision,
-            preferred_element_type=static.preferred,
-            route=static.route,
-        )
+        result = gemm(a, b, precision=precision, preferred_element_type=preferred, route=route)
     return _conform(result, _result_type(jnp.matmul, a, b, static))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=versions.INLINE)
-def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, static: _Options) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=versions.INLINE)
+def _dot_general(lhs: Any, rhs: Any, numbers: Any, static: _Options, route: str) -> jax.Array:
     stock = functools.partial(lax.dot_general, dimension_numbers=numbers)
     try:
         # With dtypes out of the way, what JAX calls a TypeError is about shapes.
@@ -163,18 +150,12 @@ def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, static: _Options)
     expected = _result_type(stock, lhs, rhs, static)
     dtype = operands.result_dtype({"lhs": lhs, "rhs": rhs}, expected.dtype, complex_scalars=False)
     with _folding():
-        result = evaluate(dot_formula(lhs, rhs, numbers, dtype, static.precision, static.route))
+        result = evaluate(dot_formula(lhs, rhs, numbers, dtype, static.precision, route))
     return _conform(result, expected)
 
 
 def _result_type(stock: Callable[..., Any], a: jax.Array, b: jax.Array, static: _Options) -> Any:
-    product = functools.partial(
-        stock,
-        precision=static.precision,
-        preferred_element_type=static.preferred,
-        out_sharding=static.out_sharding,
-    )
-    return jax.make_jaxpr(product)(a, b).out_avals[0]
+    return jax.make_jaxpr(functools.partial(stock, **static._asdict()))(a, b).out_avals[0]
 
 
 def _conform(result: jax.Array, expected: Any) -> jax.Array:

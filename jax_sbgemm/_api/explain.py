@@ -85,8 +85,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
             mesh = equation.outvars[0].aval.sharding.mesh
             if not (spread if mesh.empty else spmd.spans_devices(mesh, mesh.manual_axes)):
                 return device
-            avals = [operand.value.aval for operand in formula.operands]
-            return partitioned(device, formula.with_values(avals))
+            return partitioned(device, formula.with_values(x.value.aval for x in formula.operands))
 
         return Plans(_Walk(device_of).plans(jaxpr, Place.PROGRAM))
 
@@ -132,13 +131,8 @@ class _Walk:
 
     def __init__(self, device_of: DeviceOf) -> None:
         self._device_of = device_of
-        self._seen: dict[tuple[core.Jaxpr, Place], list[Plan]] = {}
         self._failure = ""
-
-    def plans(self, jaxpr: core.Jaxpr, place: Place = Place.CALL) -> list[Plan]:
-        if (jaxpr, place) not in self._seen:
-            self._seen[jaxpr, place] = self._list(jaxpr, place)
-        return self._seen[jaxpr, place]
+        self.plans = functools.cache(self._list)
 
     def _list(self, jaxpr: core.Jaxpr, place: Place) -> list[Plan]:
         within = hook.place_within(jaxpr, place)
@@ -168,13 +162,10 @@ class _Walk:
             except Exception as error:
                 self._failure = f"the rewrite failed with {error!r}"
                 hook.warn_of_failure(error)
-        return {
-            nth: Product(
-                formula_of_dot(each), Choice("xla", self._failure or self._obstacle, ()), None
-            )
-            for nth, each in tagged.items()
-            if each.primitive is jax.lax.dot_general_p
-        }
+        if not (dots := [nth for nth in tagged if tagged[nth].primitive is jax.lax.dot_general_p]):
+            return {}
+        choice = Choice("xla", self._failure or self._obstacle, ())
+        return {nth: Product(formula_of_dot(tagged[nth]), choice, None) for nth in dots}
 
     @functools.cached_property
     def _obstacle(self) -> str:
@@ -187,7 +178,7 @@ class _Walk:
         if not equation.params["added"] and (choice := choose_one_launch(formulas, device)):
             return [_plan(formula, choice) for formula in formulas]
         apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
-        return self.plans(apart(*(each.aval for each in equation.invars)).jaxpr)
+        return self.plans(apart(*(each.aval for each in equation.invars)).jaxpr, Place.CALL)
 
 
 def _plan(formula: Formula, choice: Choice) -> Plan:

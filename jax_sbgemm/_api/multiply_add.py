@@ -43,13 +43,10 @@ def multiply_add(
     preferred: Any = None,
 ) -> jax.Array:
     options.check_route(route)
-    static = _Static(
-        layout,
-        options.parse_transpose(transpose),
-        None if precision is None else numerics.resolve_precision(precision),
-        None if preferred is None else operands.parse_dtype(preferred),
-        route,
-    )
+    ops = options.parse_transpose(transpose)
+    precision = None if precision is None else numerics.resolve_precision(precision)
+    preferred = None if preferred is None else operands.parse_dtype(preferred)
+    static = _Static(layout, ops, precision, preferred, route)
     a = operands.check_array(layout.names[0], a)
     b = None if layout is GeamLabelling else operands.check_array(layout.names[1], b)
     c = None if c is None else operands.check_array(layout.names[2], c)
@@ -80,14 +77,7 @@ def _named(layout: Layout, *arrays: Any) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=5, inline=versions.INLINE)
-def _gemm(
-    a: jax.Array,
-    b: Any,
-    c: jax.Array | None,
-    alpha: jax.Array | None,
-    beta: jax.Array | None,
-    static: _Static,
-) -> jax.Array:
+def _gemm(a: Any, b: Any, c: Any, alpha: Any, beta: Any, static: _Static) -> jax.Array:
     # Only speed depends on it: see _rewrite/stacking.py.
     hook.install()
     # With jit disabled, numbers arrive as they were given.

@@ -97,14 +97,12 @@ def _summary(measurements: Sequence[Measurement]) -> str:
     one = jnp.ones(1)
     (dispatch,) = time_in_turns({"": Timed(functools.partial(jax.jit(jnp.add), one, one))}).values()
     lasting = [each for each in measurements if each.seconds["auto"] > 2 * dispatch]
+    in_lasting = f"the same, in calls of over twice JAX's {dispatch * 1e6:.0f} us dispatch"
     comparisons = {
         "the best route": (measurements, OURS),
         "the best peer in JAX": (measurements, JAX_PEERS),
         "the best peer": (measurements, PEERS),
-        f"the same, in calls of over twice JAX's {dispatch * 1e6:.0f} us dispatch": (
-            lasting,
-            PEERS,
-        ),
+        in_lasting: (lasting, PEERS),
     }
     rows = []
     for title, (chosen, names) in comparisons.items():

@@ -1,12 +1,10 @@
 """A product to time, and its one-word form."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +63,7 @@ class Case:
         elements = sum(map(math.prod, self.shapes)) + self.batch * self.m * self.n
         return elements * self.dtype.itemsize
 
-    def sized(self, moved_bytes: int) -> Case:
+    def sized(self, moved_bytes: int) -> Self:
         one = replace(self, batch=2).moved_bytes - replace(self, batch=1).moved_bytes
         return self if self.batch else replace(self, batch=max(1, moved_bytes // one))
 

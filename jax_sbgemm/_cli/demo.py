@@ -32,17 +32,9 @@ def run() -> int:
 
 
 def _race_row(race: bench.Measurement) -> tuple[Any, ...]:
-    ours, theirs = race.seconds["auto"], race.seconds["jnp.matmul"]
+    ours, theirs = race.seconds["auto"] * 1e3, race.seconds["jnp.matmul"] * 1e3
     verdict = "WRONG" if "auto" in race.wrong else "ok"
-    return (
-        race.case,
-        race.case.batch,
-        race.route,
-        ours * 1e3,
-        theirs * 1e3,
-        theirs / ours,
-        verdict,
-    )
+    return race.case, race.case.batch, race.route, ours, theirs, theirs / ours, verdict
 
 
 def _examples() -> Iterator[tuple[str, list[np.ndarray], dict[str, Any]]]:

@@ -30,9 +30,9 @@ def run() -> int:
         "jax-sbgemm": lambda: __version__,
         "JAX": _jax,
         "native module": _native_module,
-        "driver": _driver,
+        "driver": lambda: f"supports CUDA {driver.version()}",
         "GPU": _gpu,
-        "cuBLAS": _cublas,
+        "cuBLAS": lambda: "{1} at {0}".format(*runtime.cublas()),
         "NVRTC": _nvrtc,
         "kernel cache": _kernel_cache,
         **{f"route {route}": functools.partial(_route, route) for route in ROUTES},
@@ -62,18 +62,9 @@ def _native_module() -> str:
     return f"built on FFI headers {major}.{minor}"
 
 
-def _driver() -> str:
-    return f"supports CUDA {driver.version()}"
-
-
 def _gpu() -> str:
     gpu, devices = runtime.gpu(), backends.cuda_devices()
     return f"{len(devices)} x {devices[0].device_kind}, sm_{gpu.capability}, {gpu.sm_count} SMs"
-
-
-def _cublas() -> str:
-    file, version = runtime.cublas()
-    return f"{version} at {file}"
 
 
 def _nvrtc() -> str:

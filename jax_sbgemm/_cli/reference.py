@@ -42,6 +42,5 @@ def agrees(
     terms = abs(alpha) * (abs(a) @ abs(b))
     bound = summing * (terms + abs(beta * c)) + 2 * epsilon * (abs(expected) + abs(beta * c))
     bound += float(jnp.finfo(result.dtype).tiny)
-    return result.shape == expected.shape and bool(
-        (abs(result.astype(wide) - expected) <= bound).all()
-    )
+    result = result.astype(wide)
+    return result.shape == expected.shape and bool((abs(result - expected) <= bound).all())

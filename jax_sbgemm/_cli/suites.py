@@ -24,8 +24,7 @@ def _draw(rng: random.Random, size: Callable[[], int]) -> Case:
     return parse(f"{name}:{sizes}:{ops}{options}")
 
 
-def _small_cases() -> list[Case]:
-    rng = random.Random(32)
+def _small_cases(rng: random.Random) -> list[Case]:
     return [_draw(rng, lambda: rng.randint(1, 32)) for _ in range(40)]
 
 
@@ -38,7 +37,7 @@ SUITES = {
         i32="16",
         i64="16",
     ),
-    "small": _small_cases(),
+    "small": _small_cases(random.Random(32)),
     "large": _cases(bf16="128 512", f32="128 512", f64="128 512", c64="128 512"),
     "broad": _cases(
         f32="2 6 12 24 48 64 32x32x30 120x140x35 373x533x242 373x533x242:tf32 4x4x3 3x1x3 16x1x16 "

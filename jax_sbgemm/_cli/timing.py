@@ -42,11 +42,7 @@ def _best_turns(functions: Mapping[str, Timed]) -> dict[str, float]:
     best = {name: min(each.mean_seconds(1) for _ in "12") for name, each in functions.items()}
     spent = dict.fromkeys(functions, 0.0)
     for round_ in itertools.count():
-        unfinished = [
-            name
-            for name in functions
-            if spent[name] < _SECONDS_EACH and best[name] >= _QUICK_SECONDS
-        ]
+        unfinished = [x for x in best if spent[x] < _SECONDS_EACH and best[x] >= _QUICK_SECONDS]
         due = list(functions) if round_ < _FEWEST_TURNS else unfinished
         if not due:
             break

@@ -30,11 +30,8 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
 def plain_body(equation: Any) -> Any:
     """The jaxpr of a call that does nothing but run it, once no more is to be differentiated."""
     name, params = equation.primitive.name, equation.params
-    if (
-        name not in _BODY_OF_CALL
-        or equation.effects
-        or set(equation.ctx.xla_metadata or ()) - {TAG}
-    ):
+    has_other_metadata = set(equation.ctx.xla_metadata or ()) - {TAG}
+    if name not in _BODY_OF_CALL or equation.effects or has_other_metadata:
         return None
     if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 
 from jax_sbgemm._compat.versions import private
 
+RuleContext = mlir.LoweringRuleContext
 _MLIR = "jax._src.interpreters.mlir"
 
 
@@ -25,6 +26,15 @@ def varying_axes(value: Any) -> frozenset[Hashable]:
     """The shard_map axes along which a value or an abstract value varies."""
     aval = value if isinstance(value, jax.core.ShapedArray) else jax.typeof(value)
     return aval.mat.varying
+
+
+def common_mesh(avals: Sequence[Any]) -> Any:
+    return max((aval.sharding.mesh for aval in avals), key=lambda mesh: not mesh.empty)
+
+
+def mesh_axes(entry: Any) -> tuple:
+    """Those that one entry of a PartitionSpec names."""
+    return entry if isinstance(entry, tuple) else (entry,)
 
 
 def is_export(module: mlir.ModuleContext) -> bool:
@@ -108,14 +118,14 @@ def leave_partitioning_to_xla(primitive: core.Primitive) -> None:
         private(home, name, {})[primitive] = lambda *_, **__: None
 
 
-def with_declared_sharding(ctx: mlir.LoweringRuleContext, result: Any) -> Sequence[Any]:
+def with_declared_sharding(ctx: RuleContext, result: Any) -> Sequence[Any]:
     """Without the constraint, the compiler finds a sharding, and the values are the same."""
     constrain = private(_MLIR, "lower_with_sharding_in_types", None)
     return [constrain(ctx, result, ctx.avals_out[0]) if constrain else result]
 
 
 def lower_unsharded(
-    function: Callable[..., jax.Array], ctx: mlir.LoweringRuleContext, *operands: Any
+    function: Callable[..., jax.Array], ctx: RuleContext, *operands: Any
 ) -> Sequence[Any]:
     """Lowers `function` as if there were no mesh, then gives the result its declared sharding.
 

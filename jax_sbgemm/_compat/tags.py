@@ -65,10 +65,8 @@ def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
     known = _primitives_of_jax().union(ours)
     contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
     equations = [
-        each.replace(ctx=contexts[each.ctx])
-        if each.primitive in known and is_tagged(each)
-        else each
-        for each in jaxpr.eqns
+        x.replace(ctx=contexts[x.ctx]) if x.primitive in known and is_tagged(x) else x
+        for x in jaxpr.eqns
     ]
     return jaxpr.replace(eqns=equations)
 

@@ -1,7 +1,5 @@
 """Compiles CUDA source to a cubin."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,16 +30,9 @@ class Nvrtc:
     ) -> tuple[bytes, str]:
         """The cubin and the compiler's log."""
         options = [*options, *self._own_options]
-        program = ctypes.c_void_p()
-        self._call(
-            "nvrtcCreateProgram",
-            ctypes.byref(program),
-            source.encode(),
-            b"sbgemm.cu",
-            len(headers),
-            _strings(list(headers.values())),
-            _strings(list(headers)),
-        )
+        program, code = ctypes.c_void_p(), (source.encode(), b"sbgemm.cu")
+        includes = len(headers), _strings(list(headers.values())), _strings(list(headers))
+        self._call("nvrtcCreateProgram", ctypes.byref(program), *code, *includes)
         try:
             with _locale_kept():
                 self._call("nvrtcCompileProgram", program, len(options), _strings(options))

@@ -1,6 +1,6 @@
 """What the planner knows of the machine."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -66,9 +66,6 @@ class Device:
     alone: bool = False  # Whether the program is known not to be split, on any route.
     loops_over_dots: bool = False  # Whether XLA makes a fused loop of a small real dot, on a CPU.
     stacks_result: bool = False  # Whether the result goes only into a scan's stacked output.
-
-    def lacking(self, route: str, reason: str) -> "Device":
-        return replace(self, unavailable=(*self.unavailable, (route, reason)))
 
 
 # The GPUs that can be planned for by name. Apart from sm_90, these are data-sheet figures.

@@ -5,14 +5,12 @@ lacks is summed over; a label that an operand lacks is a stride of 0. So an op, 
 the batch sum in a gradient are all choices of labels.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import string
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -34,7 +32,7 @@ class Operand:
     def nbytes(self) -> int:
         return math.prod(self.value.shape) * self.value.dtype.itemsize
 
-    def conjugated(self) -> Operand:
+    def conjugated(self) -> Self:
         return replace(self, conjugate=not self.conjugate)
 
 
@@ -53,10 +51,10 @@ class Term:
     def labels(self) -> str:
         return unique("".join(operand.labels for operand in self.operands))
 
-    def with_operands(self, operands: Iterable[Operand]) -> Term:
+    def with_operands(self, operands: Iterable[Operand]) -> Self:
         rest = iter(operands)
         factors = tuple(itertools.islice(rest, len(self.factors)))
-        return Term(factors, None if self.scale is None else next(rest))
+        return replace(self, factors=factors, scale=None if self.scale is None else next(rest))
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,8 @@ class Formula:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {
-            label: size
-            for operand in self.operands
-            for label, size in zip(operand.labels, operand.value.shape, strict=True)
-        }
+        axes = (zip(operand.labels, operand.value.shape, strict=True) for operand in self.operands)
+        return dict(itertools.chain.from_iterable(axes))
 
     @property
     def result(self) -> Operand:
@@ -152,15 +147,15 @@ class Formula:
     def extent(self, labels: str) -> int:
         return math.prod(self.shape(labels))
 
-    def with_operands(self, operands: Iterable[Operand]) -> Formula:
+    def with_operands(self, operands: Iterable[Operand]) -> Self:
         rest = iter(operands)
         return replace(self, terms=tuple(term.with_operands(rest) for term in self.terms))
 
-    def with_values(self, values: Iterable[Any]) -> Formula:
+    def with_values(self, values: Iterable[Any]) -> Self:
         pairs = zip(self.operands, values, strict=True)
         return self.with_operands(replace(operand, value=value) for operand, value in pairs)
 
-    def with_types(self, values: Iterable[Any] | None = None) -> Formula:
+    def with_types(self, values: Iterable[Any] | None = None) -> Self:
         """The hashable form that the planner takes."""
         values = (operand.value for operand in self.operands) if values is None else values
         return self.with_values(ArrayType(value.shape, value.dtype) for value in values)

@@ -22,11 +22,8 @@ def effective(formula: Formula) -> Hashable:
     """A dot algorithm is for real floats. XLA would round integers, and drop imaginary parts."""
     if formula.precision in LEVELS or formula.accumulator.kind == "f":
         return formula.precision
-    return (
-        "high"
-        if formula.precision == _TF32 and dtypes.is_complex(formula.accumulator)
-        else "highest"
-    )
+    is_tf32 = formula.precision == _TF32 and dtypes.is_complex(formula.accumulator)
+    return "high" if is_tf32 else "highest"
 
 
 def needs_xla(formula: Formula) -> bool:

@@ -40,28 +40,21 @@ class Plan(ABC):
     def launch(self, registers: int, gpu: Gpu) -> Launch:
         """Given the registers that a thread of the compiled kernel takes."""
 
-    @property
-    def splits_k(self) -> bool:
-        """Whether its first result is a stack of partial sums."""
-        return False
-
-    def call(self, formulas: Sequence[Formula], gpu: Gpu) -> list[jax.Array]:
+    def call(self, formulas: Sequence[Formula], gpu: Gpu) -> Sequence[jax.Array]:
         """On the formulas that were planned, now of traced values. The call carries its cubin."""
         cubin, registers = compiler.compiled(runtime.nvrtc(), self.stub(), gpu.capability)
         launch = self.launch(registers, gpu)
         results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
-        return list(
-            jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
-                *(operand.value for formula in formulas for operand in formula.operands),
-                cubin=cubin,
-                digest=hashlib.sha256(cubin).hexdigest(),
-                threads=np.int32(launch.threads),
-                shared_bytes=np.int32(launch.shared_bytes),
-                axis_of_dimension=np.array(launch.axis_of_dimension, np.int32),
-                item_sizes=np.array(launch.item_sizes, np.int32),
-                fixed_extents=np.array(launch.fixed_extents, np.int64),
-                block_extents=np.array(launch.block_extents, np.int64),
-            )
+        return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
+            *(operand.value for formula in formulas for operand in formula.operands),
+            cubin=cubin,
+            digest=hashlib.sha256(cubin).hexdigest(),
+            threads=np.int32(launch.threads),
+            shared_bytes=np.int32(launch.shared_bytes),
+            axis_of_dimension=np.array(launch.axis_of_dimension, np.int32),
+            item_sizes=np.array(launch.item_sizes, np.int32),
+            fixed_extents=np.array(launch.fixed_extents, np.int64),
+            block_extents=np.array(launch.block_extents, np.int64),
         )
 
 
@@ -71,7 +64,7 @@ class Family(NamedTuple):
     takes: Callable[[Sequence[Formula]], bool]
     # The fastest of its candidates by estimate, or None if it has none.
     best_plan: Callable[[Sequence[Formula], Gpu], Plan | None]
-    run: Callable[..., list[jax.Array]] = lambda plan, formulas, gpu: plan.call(formulas, gpu)
+    run: Callable[..., Sequence[jax.Array]] = lambda plan, formulas, gpu: plan.call(formulas, gpu)
     # Why it cannot run them at all, and why `auto` should not take it. Each is empty if no reason.
     refusal: Callable[[Sequence[Formula], Gpu], str] = lambda *_: ""
     objection: Callable[[Sequence[Formula], Gpu], str] = lambda *_: ""

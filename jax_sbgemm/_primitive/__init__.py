@@ -1,5 +1,6 @@
 """The primitives with all of their rules registered."""
 
+# ruff: noqa: F401
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,23 +10,13 @@ from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from jax_sbgemm._compat import registries, spmd
-from jax_sbgemm._primitive import autodiff, batching, lowering, pair, shapes, taylor
+from jax_sbgemm._primitive import autodiff, batching, core, lowering, pair, taylor
 from jax_sbgemm._primitive.core import evaluate, evaluate_without_addend, gemm_p, stacked_gemm_p
 from jax_sbgemm._primitive.lowering import device_for
 from jax_sbgemm._primitive.pair import pair_p
 from jax_sbgemm._primitive.sharding.partitioning import partitioned
 
-__all__ = [
-    "device_for",
-    "evaluate",
-    "evaluate_without_addend",
-    "gemm_p",
-    "pair_p",
-    "partitioned",
-    "stacked_gemm_p",
-]
-
-gemm_p.def_abstract_eval(shapes.abstract_eval)
+gemm_p.def_abstract_eval(core.abstract_eval)
 jax_batching.primitive_batchers[gemm_p] = batching.batch
 ad.primitive_jvps[gemm_p] = autodiff.jvp
 ad.primitive_transposes[gemm_p] = autodiff.transpose
@@ -40,7 +31,7 @@ registries.register_dce(pair_p, pair.drop_unused)
 registries.register_jet(pair_p, taylor.series_of_pair)
 registries.check_for_nan(pair_p)
 
-stacked_gemm_p.def_abstract_eval(shapes.abstract_eval)
+stacked_gemm_p.def_abstract_eval(core.abstract_eval)
 
 _LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     gemm_p: lowering.lower,

@@ -56,15 +56,11 @@ def _pairs_gradients(formula: Formula, tangents: Sequence[Any]) -> bool:
     """Whether both factors move and no scalar does, in a product that no mesh splits."""
     if not formula.is_product or not may_pair_gradients(formula):
         return False
-    scalars = [
-        nth >= len(term.factors) for term in formula.terms for nth in range(len(term.operands))
-    ]
+    scalars = (nth >= len(x.factors) for x in formula.terms for nth in range(len(x.operands)))
     if any(map(_moves, itertools.compress(tangents, scalars))):
         return False
     values = [*(operand.value for operand in formula.operands), *filter(_moves, tangents)]
-    return all(map(_moves, tangents[:2])) and all(
-        jax.typeof(value).sharding.mesh.empty for value in values
-    )
+    return all(map(_moves, tangents[:2])) and all(jax.typeof(x).sharding.mesh.empty for x in values)
 
 
 def transpose(cotangent: Any, *values: Any, formula: Formula) -> list[Any]:
@@ -138,10 +134,6 @@ def _sum(formula: Formula, *terms: Term) -> Operand:
     """The terms' value over those of the formula's labels that they have."""
     labels = within(formula.labels, "".join(term.labels for term in terms))
     (only, *more) = (operand for term in terms for operand in term.operands)
-    if not more and (only.labels, only.value.dtype, only.conjugate) == (
-        labels,
-        formula.dtype,
-        False,
-    ):
+    if not (more or only.conjugate) and (only.labels, only.value.dtype) == (labels, formula.dtype):
         return only
     return Operand(evaluate(replace(formula, terms=terms, labels=labels)), labels)

@@ -1,4 +1,4 @@
-"""The primitive, and the one way to bind it."""
+"""The primitive, its result's type, and the one way to bind it."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,12 +15,35 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sbgemm._compat import spmd
 from jax_sbgemm._ir import Formula, Operand, Term, dtypes, within, without
-from jax_sbgemm._primitive.shapes import abstract_eval
 
 gemm_p = Primitive("sbgemm")
 gemm_p.def_impl(partial(xla.apply_primitive, gemm_p))
 # Takes its place, at lowering, where the result goes only into a scan's stacked output.
 stacked_gemm_p = Primitive("sbgemm_stacked")
+
+
+def abstract_eval(*avals: ShapedArray, formula: Formula) -> ShapedArray:
+    formula = formula.with_values(avals)
+    # `update` keeps the varying axes, which every operand shares.
+    return avals[0].update(
+        shape=formula.shape(formula.labels),
+        dtype=formula.dtype,
+        weak_type=False,
+        sharding=NamedSharding(spmd.common_mesh(avals), _result_spec(formula)),
+    )
+
+
+def _result_spec(formula: Formula) -> PartitionSpec:
+    """Each label is split as the first operand splits it, and each mesh axis is used once."""
+    splits: dict[str, Any] = {}
+    used: set[Any] = set()
+    for operand in formula.operands:
+        for label, split in zip(operand.labels, operand.value.sharding.spec, strict=True):
+            names = set(spmd.mesh_axes(split))
+            if split and label in formula.labels and label not in splits and not names & used:
+                splits[label] = split
+                used |= names
+    return PartitionSpec(*map(splits.get, formula.labels))
 
 
 def evaluate(formula: Formula) -> jax.Array:

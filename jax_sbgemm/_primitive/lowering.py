@@ -17,11 +17,7 @@ from jax_sbgemm._routes.route import NATIVE_ROUTES
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext,
-    *operands: Any,
-    formula: Formula,
-    platform: str,
-    stacked: bool = False,
+    ctx: spmd.RuleContext, *operands: Any, formula: Formula, platform: str, stacked: bool = False
 ) -> Sequence[Any]:
     typed = formula.with_values(ctx.avals_in)
     device = replace(device_for(ctx.module_context, typed, platform), stacks_result=stacked)
@@ -35,11 +31,7 @@ def lower(
 
 
 def lower_pair(
-    ctx: mlir.LoweringRuleContext,
-    *operands: Any,
-    formulas: Sequence[Formula],
-    added: bool,
-    platform: str,
+    ctx: spmd.RuleContext, *operands: Any, formulas: Sequence[Formula], added: bool, platform: str
 ) -> Sequence[Any]:
     device = device_for(ctx.module_context, pair.with_values(formulas, ctx.avals_in)[0], platform)
 

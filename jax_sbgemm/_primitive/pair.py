@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, xla
 
 from jax_sbgemm._ir import Formula, Operand, Term
-from jax_sbgemm._primitive import shapes
+from jax_sbgemm._primitive import core
 from jax_sbgemm._primitive.core import as_array, evaluate, gemm_p
 
 pair_p = Primitive("sbgemm_pair")
@@ -46,7 +46,7 @@ def take_apart(*values: Any, formulas: Sequence[Formula], added: bool) -> list[j
 
 def abstract_eval(*avals: Any, formulas: Sequence[Formula], added: bool) -> list[ShapedArray]:
     return [
-        shapes.abstract_eval(*(operand.value for operand in formula.operands), formula=formula)
+        core.abstract_eval(*(operand.value for operand in formula.operands), formula=formula)
         for formula in with_values(formulas, avals)[: 1 if added else 2]
     ]
 

@@ -11,9 +11,9 @@ class Dataflow:
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self._makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
         self._readers: dict[core.Var, list[core.JaxprEqn | None]] = defaultdict(list)
-        for equation in jaxpr.eqns:
-            self.add_reader(equation, equation.invars)
-        self.add_reader(None, jaxpr.outvars)
+        for reader, atoms in *((each, each.invars) for each in jaxpr.eqns), (None, jaxpr.outvars):
+            for variable in variables(atoms):
+                self._readers[variable].append(reader)
 
     def maker(self, atom: Any) -> core.JaxprEqn | None:
         """None for an argument or a literal."""
@@ -26,10 +26,6 @@ class Dataflow:
     def only_reader(self, variable: core.Var) -> core.JaxprEqn | None:
         readers = self._readers[variable]
         return readers[0] if len(readers) == 1 else None
-
-    def add_reader(self, reader: core.JaxprEqn | None, atoms: Iterable[Any]) -> None:
-        for variable in variables(atoms):
-            self._readers[variable].append(reader)
 
 
 def variables(atoms: Iterable[Any]) -> Iterator[core.Var]:

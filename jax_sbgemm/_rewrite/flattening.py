@@ -1,7 +1,6 @@
 """Inlines the calls that only wrap a jaxpr, as XLA will, so that a product sees its neighbours."""
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from jax import lax
@@ -21,7 +20,7 @@ def flatten(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """With its tagged calls inlined, to any depth."""
     if jaxpr not in _flattened:
         is_flat = not any(map(inlined_body, jaxpr.eqns))
-        _flattened[jaxpr] = None if is_flat else _Inliner().inline(jaxpr)
+        _flattened[jaxpr] = None if is_flat else _inline(jaxpr)
     return _flattened[jaxpr] or jaxpr
 
 
@@ -38,34 +37,25 @@ def has_products(jaxpr: core.Jaxpr) -> bool:
     return any(each.primitive in products for own in (jaxpr, *bodies) for each in own.eqns)
 
 
-class _Inliner:
-    def __init__(self) -> None:
-        self._results_of_calls: dict[core.Var, Any] = {}
-
-    def inline(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
-        equations = [each for equation in jaxpr.eqns for each in self._expand(equation)]
-        outvars = _substituted(jaxpr.outvars, self._results_of_calls)
-        return jaxpr.replace(eqns=equations, outvars=outvars)
-
-    def _expand(self, call: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-        arguments = _substituted(call.invars, self._results_of_calls)
+def _inline(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    equations, results_of_calls = [], dict[core.Var, Any]()
+    for call in jaxpr.eqns:
+        arguments = _substituted(call.invars, results_of_calls)
         if not (called := inlined_body(call)):
-            yield call.replace(invars=arguments)
-            return
+            equations.append(call.replace(invars=arguments))
+            continue
         body = flatten(called)
         # A body may be inlined many times, so each copy gets variables of its own.
         renamed: dict[core.Var, Any] = dict(zip(body.invars, arguments, strict=True))
         for equation in body.eqns:
-            invars = _substituted(equation.invars, renamed)
             renamed |= {each: core.Var(each.aval) for each in equation.outvars}
+            invars = _substituted(equation.invars, renamed)
+            outvars = [renamed[each] for each in equation.outvars]
             names = call.source_info.name_stack + equation.source_info.name_stack
-            yield equation.replace(
-                invars=invars,
-                outvars=_substituted(equation.outvars, renamed),
-                source_info=equation.source_info.replace(name_stack=names),
-            )
-        results = _substituted(body.outvars, renamed)
-        self._results_of_calls.update(zip(call.outvars, results, strict=True))
+            source = equation.source_info.replace(name_stack=names)
+            equations.append(equation.replace(invars=invars, outvars=outvars, source_info=source))
+        results_of_calls.update(zip(call.outvars, _substituted(body.outvars, renamed), strict=True))
+    return jaxpr.replace(eqns=equations, outvars=_substituted(jaxpr.outvars, results_of_calls))
 
 
 def _substituted(atoms: Any, replacements: dict[core.Var, Any]) -> list[Any]:

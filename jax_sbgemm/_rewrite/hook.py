@@ -87,7 +87,8 @@ def _rewritten(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> Iterator[core.J
     place, lowering.entered = lowering.place, True
     if not lowering.failed:
         try:
-            jaxpr = _rewrite(jaxpr, module, place)
+            rerouted = reroute(jaxpr, module, place)
+            jaxpr = rewrite_loops(rerouted, lambda body, at: reroute(body, module, at))
         except Exception as error:  # Whatever it is, the program is right without us.
             lowering.failed = True
             warn_of_failure(error)
@@ -98,8 +99,3 @@ def _rewritten(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> Iterator[core.J
     finally:
         _lowering.reset(token)
         lowering.place = place
-
-
-def _rewrite(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
-    jaxpr = reroute(jaxpr, module, place)
-    return rewrite_loops(jaxpr, lambda body, its_place: reroute(body, module, its_place))

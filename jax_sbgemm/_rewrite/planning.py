@@ -100,7 +100,9 @@ class _Planner:
                 if not (reason := self._why_it_stays(bare, Product(formula, choice, last), device)):
                     return Product(formula, choice, last)
                 choice = Choice("xla", reason, ())
-        if self._xla_would_overwrite_operand(equation, bare, device):
+        # XLA's own call of cuBLAS has the fault that _routes/aliasing.py describes.
+        is_exposed = device.platform == "cuda" and may_call_cublas(types(bare))
+        if is_exposed and self._fusion.overwrites_operand(bare, equation.outvars[0]):
             reason = "its result is stored over an operand, so it gets a buffer of its own first"
             return Product(replace(bare, route="xla"), Choice("xla", reason, ()), equation)
         return Product(bare, choice, None)
@@ -113,16 +115,6 @@ class _Planner:
         fused = fuses(types(bare))
         written_out = self._fusion.written_out(fused, formula, last.outvars[0])
         return stock_dot.why_it_stays(types(formula), choice, device.gpu, fused, written_out)
-
-    def _xla_would_overwrite_operand(
-        self, dot: core.JaxprEqn, bare: Formula, device: Device
-    ) -> bool:
-        """XLA's own call of cuBLAS has the fault that _routes/aliasing.py describes."""
-        return (
-            device.platform == "cuda"
-            and self._fusion.overwrites_operand(bare, dot.outvars[0])
-            and may_call_cublas(types(bare))
-        )
 
 
 def _tagged_product(equation: Any) -> Formula | None:

@@ -11,7 +11,7 @@ from jax_sbgemm._kernels.calibration import SLOWEST_SCAN_STEP
 from jax_sbgemm._routes import estimates
 from jax_sbgemm._routes.choice import Choice
 from jax_sbgemm._routes.route import NATIVE_ROUTES
-from jax_sbgemm._routes.xla.cost import least_dot_seconds
+from jax_sbgemm._routes.xla import least_dot_seconds
 from jax_sbgemm._routes.xla.dots import Fuses, fuses
 
 # The estimates are rough, so only a clear lead replaces a dot.

@@ -1,6 +1,7 @@
 """Plans formulas of traced values, and computes them by the chosen routes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 
@@ -29,7 +30,8 @@ def compute_all(formulas: Sequence[Formula], device: Device, route: str = "") ->
     except CudaError as error:
         # Some faults of a compiler show only once it is asked to compile.
         machine.lose(route, error)
-        return compute_all(formulas, device.lacking(route, str(error)))
+        unavailable = (*device.unavailable, (route, str(error)))
+        return compute_all(formulas, replace(device, unavailable=unavailable))
 
 
 def _apply(route: str, formula: Formula, device: Device) -> jax.Array:

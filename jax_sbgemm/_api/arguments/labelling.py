@@ -41,7 +41,7 @@ class Labelling:
                 f"The batch shapes do not broadcast: {shapes}. Counted from the last, the sizes "
                 "must be equal or 1; add axes of size 1 where an operand is shared."
             ) from None
-        self._batch = _batch_labels(len(self._batch_shape))
+        self._batch = batch_labels(len(self._batch_shape))
         self.labels = self._batch + "".join(matrix)
         self.shape = (*self._batch_shape, *matrix.values())
         if c is not None and not _broadcasts_to(c.shape, self.shape):
@@ -92,7 +92,7 @@ class GeamLabelling(Labelling):
                 "must be equal or 1; check the ops."
             ) from None
         self._batch_shape = self.shape[:-2]
-        self._batch = _batch_labels(len(self._batch_shape))
+        self._batch = batch_labels(len(self._batch_shape))
         self.labels = self._batch + (_ROW + _COLUMN)[-len(self.shape) :]
 
     def factors(self) -> tuple[Operand, ...]:
@@ -102,8 +102,7 @@ class GeamLabelling(Labelling):
         return self._operand(c, self._ops[1])
 
     def _operand(self, value: jax.Array, op: str) -> Operand:
-        operand = Operand(value, "", conjugate=op == "C" and jnp.iscomplexobj(value))
-        op = "N" if value.ndim < 2 else op
+        operand, op = with_op(value, op, ""), "N" if value.ndim < 2 else op
         labels = "".join(_after_op(tuple(self.labels), op))
         return _broadcast(operand, labels, _after_op(self.shape, op))
 
@@ -112,7 +111,7 @@ def _after_op(axes: tuple, op: str) -> tuple:
     return axes if op == "N" else axes[:-2] + axes[-2:][::-1]
 
 
-def _batch_labels(count: int) -> str:
+def batch_labels(count: int) -> str:
     names = (label for label in alphabet() if label not in _ROW + _COLUMN + _K)
     return "".join(itertools.islice(names, count))
 
@@ -124,8 +123,13 @@ def _matrix(name: str, value: jax.Array, op: str, labels: str) -> Operand:
             f"{name} must be a vector or have the shape (*batch, rows, columns), got a scalar. "
             "To scale a product, pass it as alpha."
         )
-    labels = _K if value.ndim == 1 else labels if op == "N" else labels[::-1]
-    return Operand(value, labels, conjugate=op == "C" and jnp.iscomplexobj(value))
+    return with_op(value, op, _K if value.ndim == 1 else labels)
+
+
+def with_op(value: jax.Array, op: str, labels: str) -> Operand:
+    """`labels` name the axes of op(value)."""
+    conjugate = op == "C" and jnp.iscomplexobj(value)
+    return Operand(value, labels if op == "N" else labels[::-1], conjugate)
 
 
 def _matrix_sizes(operand: Operand) -> dict[str, int]:

@@ -46,12 +46,8 @@ def refuse_mask(name: str, value: Any) -> None:
 
 
 def refuse_ref(name: str, value: Any) -> None:
-    is_traced = isinstance(value, jax.core.Tracer)
-    if (
-        isinstance(jax.typeof(value), jax.ref.AbstractRef)
-        if is_traced
-        else isinstance(value, jax.Ref)
-    ):
+    aval = jax.typeof(value) if isinstance(value, jax.core.Tracer) else None
+    if isinstance(value, jax.Ref) if aval is None else isinstance(aval, jax.ref.AbstractRef):
         raise TypeError(f"{name} is a Ref, and must be an array. Read it with `[...]`.")
 
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_sbgemm._api.arguments.labelling import batch_labels, with_op
 from jax_sbgemm._ir import Operand
-from jax_sbgemm._ir.formula import alphabet
 
 
 class PageLabelling:
@@ -25,7 +25,7 @@ class PageLabelling:
                     f"{name} must have the shape (rows, columns, *pages), got {array.shape}. "
                     "Give a vector as one row or one column."
                 )
-        self._a, self._b = _matrix(a, ops[0], "mk"), _matrix(b, ops[1], "kn")
+        self._a, self._b = with_op(a, ops[0], "mk"), with_op(b, ops[1], "kn")
         rows, a_k = (a.shape[self._a.labels.index(label)] for label in "mk")
         b_k, columns = (b.shape[self._b.labels.index(label)] for label in "kn")
         if a_k != b_k:
@@ -35,8 +35,7 @@ class PageLabelling:
                 "the layout is (rows, columns, *pages)."
             )
         self._page_shape = _common_pages({name: array.shape[2:] for name, array in arrays.items()})
-        names = (label for label in alphabet() if label not in "mnk")
-        self._pages = "".join(itertools.islice(names, len(self._page_shape)))
+        self._pages = batch_labels(len(self._page_shape))
         self.labels = "mn" + self._pages
         self.shape = (rows, columns, *self._page_shape)
         self._sizes = dict(zip(self.labels, self.shape, strict=True)) | {"k": a_k}
@@ -75,11 +74,6 @@ class PageLabelling:
         dropped = [axis for axis in range(operand.value.ndim) if axis not in kept]
         value = lax.squeeze(operand.value, dropped)
         return replace(operand, value=value, labels="".join(kept.values()))
-
-
-def _matrix(value: jax.Array, op: str, labels: str) -> Operand:
-    conjugate = op == "C" and jnp.iscomplexobj(value)
-    return Operand(value, labels if op == "N" else labels[::-1], conjugate)
 
 
 def _common_pages(pages: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

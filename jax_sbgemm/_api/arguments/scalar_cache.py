@@ -2,23 +2,20 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-Static = TypeVar("Static")
+Converted = tuple[Any, dict[str, Any]]  # What is static, and the values by name.
 
 _NUMBERS = {bool, int, float, complex}
 _NUMBERS |= {np.int32, np.int64, np.float32, np.float64, np.complex64, np.complex128}
 
 
 def recall(
-    convert: Callable[[], tuple[Static, dict[str, Any]]],
-    static: Static,
-    given: dict[str, Any],
-    arrays: Iterable[Any],
-) -> tuple[Static, dict[str, Any]]:
+    convert: Callable[[], Converted], static: Any, given: dict[str, Any], arrays: Iterable[Any]
+) -> Converted:
     """What `convert` makes of the other arguments, with its NumPy values perhaps on a device."""
     key: list[Any] = [static]
     for name, value in given.items():

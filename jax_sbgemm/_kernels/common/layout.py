@@ -114,11 +114,8 @@ def paddings(layout: Layout) -> Iterator[Layout]:
     outer, middle, inner = layout.dimensions
     unit = max(layout.copy_bytes // layout.item_bytes, layout.vector)
     line_pads, plane_pads = (0, 1, 2, 3, 4), (0, 1, 2, 4)
-    if layout.flat:
-        splits_lines = layout.skewed or inner.size % unit
-        splits_planes = layout.skewed or inner.size * middle.size % unit
-    else:
-        splits_lines = splits_planes = False
+    splits_lines = layout.flat and (layout.skewed or inner.size % unit)
+    splits_planes = layout.flat and (layout.skewed or inner.size * middle.size % unit)
     for line_pad, plane_pad in itertools.product(
         line_pads[: 1 if splits_lines or middle.axis == NONE else None],
         plane_pads[: 1 if splits_planes or outer.axis == NONE else None],

@@ -37,18 +37,13 @@ def plan_namespace(tilings: Sequence[Tiling], nth: int, own: list[str], offset: 
         name = "u64" if accumulator.itemsize == 8 else "u32"
     spans = [(tiling.tile_size(x), tiling.known_extent(x)) for x in range(len(problem.axes))]
     numbers = {role: at for at, (owner, role) in enumerate(buffer_order(tilings)) if owner == nth}
+    first_axis = sum(len(each.problem.axes) for each in tilings[:nth])
     lines = [
         f"using Accumulator = {name};",
         axis_list("GridAxes", tiling.grid_axes),
         f"constexpr Span spans[] = {_literal(spans)};",
-        *constants(
-            "int",
-            axis_count=len(spans),
-            first_axis=sum(len(each.problem.axes) for each in tilings[:nth]),
-            threads=tiling.threads,
-            blocks_per_sm=tiling.blocks_per_sm,
-            merged_axis=tiling.tile.merged_axis,
-        ),
+        *constants("int", axis_count=len(spans), first_axis=first_axis, threads=tiling.threads),
+        *constants("int", blocks_per_sm=tiling.blocks_per_sm, merged_axis=tiling.tile.merged_axis),
         *constants("bool", group_is_summed=problem.group_is_summed),
         *own,
         *(_operand(tiling, role, numbers.get(role), offset) for role in ROLES),

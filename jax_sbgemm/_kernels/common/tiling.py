@@ -42,10 +42,6 @@ class Tiling(Plan):
     @abstractmethod
     def shared_bytes(self) -> int: ...
 
-    @property
-    def splits_k(self) -> bool:
-        return self.problem.split
-
     def tile_size(self, axis: int) -> int:
         return self.tile.sizes[axis] if axis <= GROUP else 1
 
@@ -127,12 +123,7 @@ def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
         of_operands += axis_of_dimension(axes, formula.operands)
         of_results += [SPLIT] * problem.split + axis_of_dimension(axes, [formula.result])
         fixed_extents += (max(tiling.known_extent(axis), 0) for axis in range(len(problem.axes)))
-    return Launch(
-        results,
-        first.threads,
-        shared_bytes,
-        of_operands + of_results,
-        [tilings[nth].layouts[role].item_bytes for nth, role in buffer_order(tilings)],
-        fixed_extents,
-        [first.tile_size(axis) * (axis in first.grid_axes) for axis in range(len(fixed_extents))],
-    )
+    item_sizes = [tilings[nth].layouts[role].item_bytes for nth, role in buffer_order(tilings)]
+    block_extents = [first.tile_size(x) * (x in first.grid_axes) for x in range(len(fixed_extents))]
+    buffers = of_operands + of_results, item_sizes
+    return Launch(results, first.threads, shared_bytes, *buffers, fixed_extents, block_extents)

@@ -4,13 +4,11 @@ A step is one call of its `multiply`: a thread loads a fragment each of A and B 
 and adds their product to the sums in its registers.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from jax_sbgemm._ir import Formula, Gpu, ceil_divide
 from jax_sbgemm._kernels.common.layout import Layout
@@ -45,7 +43,7 @@ class Engine(ABC):
 
     @classmethod
     @abstractmethod
-    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Self]:
         """The thread layouts that are worth trying."""
 
     @property

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Self
 
 from jax_sbgemm._ir import Formula, Gpu, ceil_divide, dtypes, floor_power_of_two
 from jax_sbgemm._kernels.calibration import H100
@@ -16,7 +17,7 @@ class FmaEngine(Engine):
     header = "fma_engine"
 
     @classmethod
-    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Self]:
         (m, n, k), (a, b, d) = tile.mnk, (layouts[role] for role in "ABD")
         members = tile.sizes[GROUP] if tile.merged_axis == NONE else 1
         column_vector = max(b.vector_along(COLUMN), d.vector_along(COLUMN) if k == 1 else 1)

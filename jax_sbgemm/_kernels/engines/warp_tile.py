@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
+from typing import Self
 
 from jax_sbgemm._ir import Formula, Gpu, ceil_divide
 from jax_sbgemm._kernels.calibration import H100
@@ -32,7 +33,7 @@ class WarpTile(Engine):
         return is_large and unweighted and cls.takes_types(problem.geometry.formula, gpu)
 
     @classmethod
-    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Engine]:
+    def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Self]:
         (m, n, k), a, b = tile.mnk, layouts["A"], layouts["B"]
         counts = tight_counts(m, 16, (1, 2, 4)), tight_counts(n, 8, (1, 2, 4, 8))
         for down, across in itertools.product(*counts):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from jax_sbgemm._ir import Formula, Gpu, Operand, ceil_divide, round_up, within
 from jax_sbgemm._ir.geometry import Geometry, find_axes, long_labels
@@ -83,13 +83,9 @@ def _tiling_of(problem: Problem, sizes: Sequence[int], gpu: Gpu) -> GeamTiling:
     # Patches divide the tile, and have at most 16 bytes of sums a side.
     longest = 16 // max(4, problem.geometry.formula.accumulator.itemsize)
     rows, columns = ([n for n in (1, 2, 4) if n <= longest and x % n == 0] for x in sizes[:2])
-    candidates = (
-        GeamTiling(
-            problem=problem, tile=tile, layouts=layouts, threads=threads, patch=patch, slope=slope
-        )
-        for patch in itertools.product(rows, columns)
-        for slope in range(3)
-    )
+    tiling = partial(GeamTiling, problem=problem, tile=tile, layouts=layouts, threads=threads)
+    patches = itertools.product(rows, columns)
+    candidates = (tiling(patch=patch, slope=slope) for patch in patches for slope in range(3))
     best = min(candidates, key=lambda each: each.cycles_an_element)
     return replace(best, blocks_per_sm=occupancy(threads, _REGISTERS, best.shared_bytes, gpu))
 
@@ -97,11 +93,8 @@ def _tiling_of(problem: Problem, sizes: Sequence[int], gpu: Gpu) -> GeamTiling:
 def _tile_sizes(problem: Problem, block_bytes: int) -> list[int]:
     """Doubles the axis that cuts the runs in memory shortest, until the block is full."""
     matrix = [*problem.extents[:GROUP], 1]
-    if (
-        block_bytes < problem.tile_bytes(matrix) <= 2 * block_bytes
-        and not is_open(problem, ROW)
-        and not is_open(problem, COLUMN)
-    ):
+    is_fixed = not is_open(problem, ROW) and not is_open(problem, COLUMN)
+    if is_fixed and block_bytes < problem.tile_bytes(matrix) <= 2 * block_bytes:
         return matrix
     sizes = [1] * len(matrix)
     while short := [axis for axis in _TILE_AXES if sizes[axis] < problem.extents[axis]]:
@@ -137,14 +130,9 @@ def _run(problem: Problem, buffer: Buffer, sizes: Sequence[int]) -> tuple[int, i
     return length * buffer.dtype.itemsize, None
 
 
-def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
-    (formula,) = formulas
-    return limit_passed(find_geometry(formula), lambda: best_tiling(formula, gpu))
-
-
 GEAM = Family(
     takes=lambda formulas: [each.is_product for each in formulas] == [False],
     best_plan=lambda formulas, gpu: best_tiling(formulas[0], gpu),
-    refusal=_refusal,
+    refusal=lambda each, gpu: limit_passed(find_geometry(*each), partial(best_tiling, *each, gpu)),
     objection=lambda formulas, gpu: objection(formulas[0], gpu),
 )

@@ -8,8 +8,6 @@ tile of it in. The other, the follower, is a small kernel that reads that same t
                                     `--> follower's product ----> the other
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from jax_sbgemm._ir import Gpu
@@ -38,10 +36,6 @@ class Pair(Plan):
         return "both gradients share one launch, which reads the cotangent once"
 
     @property
-    def splits_k(self) -> bool:
-        return self.leader.splits_k
-
-    @property
     def follower_offset(self) -> int:
         """Where its tiles start. A pipelined leader's epilogue runs last, so may overlap them."""
         leader = self.leader
@@ -59,27 +53,20 @@ class Pair(Plan):
 
     def stub(self) -> str:
         both = [self.leader, self.follower]
-        return stub.source(
-            both,
-            *("namespace leader {", *self.leader.definition(both, 0), "}"),
-            *(
-                "namespace follower {",
-                *self.follower.definition(both, 1, self.follower_offset),
-                "}",
-            ),
-            stub.include("pair"),
-        )
+        leader = "namespace leader {", *self.leader.definition(both, 0), "}"
+        follower = "namespace follower {", *self.follower.definition(both, 1, self.follower_offset)
+        return stub.source(both, *leader, *follower, "}", stub.include("pair"))
 
     def launch(self, registers: int, gpu: Gpu) -> Launch:
         leader = self.leader.as_compiled(registers, self.shared_bytes, gpu)
         return launch_of([leader, self.follower], self.shared_bytes)
 
-    def padded(self, gpu: Gpu) -> Pair:
+    def padded(self, gpu: Gpu) -> "Pair":
         """Against bank conflicts, unless that leaves no room. The shared tile suits the leader."""
         pair = share_tile(avoid_conflicts(self.leader), self.follower)
         return replace(pair, follower=avoid_conflicts(pair.follower)).with_occupancy(gpu) or self
 
-    def with_occupancy(self, gpu: Gpu) -> Pair | None:
+    def with_occupancy(self, gpu: Gpu) -> "Pair | None":
         """With one block size and one occupancy for both, or None if not even one block fits."""
         leader, follower = self.leader, self.follower
         threads = max(leader.threads, follower.threads)
@@ -89,7 +76,7 @@ class Pair(Plan):
             return None
         leader = replace(leader, threads=threads, blocks_per_sm=blocks)
         follower = replace(follower, threads=threads, blocks_per_sm=blocks)
-        splits = max(1, count_splits(leader, gpu)) if leader.splits_k else 1
+        splits = max(1, count_splits(leader, gpu)) if leader.problem.split else 1
         return Pair(replace(leader, splits=splits), follower)
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import jax
 
+from jax_sbgemm import _cache
 from jax_sbgemm._ir import Formula, Gpu, without
 from jax_sbgemm._ir.geometry import orient
-from jax_sbgemm._kernels import plan_cache
 from jax_sbgemm._kernels.common.problem import GROUP, NONE, SPLIT, TileShape
 from jax_sbgemm._kernels.engines import ENGINES
 from jax_sbgemm._kernels.pair.plan import Pair, can_share_tile, share_tile
@@ -50,7 +50,7 @@ def leader_first(formulas: Sequence[Formula]) -> tuple[tuple[Formula, Formula], 
     return ((second, first), -1) if is_larger else ((first, second), 1)
 
 
-@plan_cache.remembered
+@_cache.remembered
 def best_pair(first: Formula, second: Formula, gpu: Gpu) -> Pair | None:
     best = min(finalists(first, second, gpu), key=lambda each: each.seconds(gpu), default=None)
     return best and in_waves(best, gpu)
@@ -121,9 +121,9 @@ def _stream(tiling: ProductPlan) -> tuple[str, int]:
 
 def in_waves(pair: Pair, gpu: Gpu) -> Pair:
     """Blocks that live as long as the launch end unevenly, so a long K is split further."""
-    if not pair.splits_k:
-        return pair
     leader, sums = pair.leader, pair.leader.formula
+    if not leader.problem.split:
+        return pair
     wave_bytes = leader.splits * sums.extent(sums.labels) * sums.dtype.itemsize
     affordable = int(_SHARE_OF_PARTIAL_SUMS * moved_bytes(leader) / wave_bytes)
     waves = min(_MOST_WAVES, leader.k_tiles // _FEWEST_K_TILES, affordable)
@@ -131,9 +131,9 @@ def in_waves(pair: Pair, gpu: Gpu) -> Pair:
     return replace(pair, leader=replace(leader, splits=splits))
 
 
-def _run(plan: Pair, formulas: Sequence[Formula], gpu: Gpu) -> list[jax.Array]:
+def _run(plan: Pair, formulas: Sequence[Formula], gpu: Gpu) -> Sequence[jax.Array]:
     ordered, step = leader_first(formulas)
-    return run_oriented(plan, ordered, gpu)[::step]
+    return run_oriented(plan, plan.leader.problem.split, ordered, gpu)[::step]
 
 
 PAIR = Family(

@@ -108,12 +108,12 @@ def _copy(tiling: ProductTiling, role: str) -> dict[str, float]:
     requests = l2_requests(layout)
     if tiling.problem.buffers[role].strides[layout.dimensions[2].axis] > 1 and line > 1:
         requests, lines, line_bytes = layout.elements, layout.elements, layout.item_bytes
+    by_lines = "skewed_store" if layout.skewed and role == "D" else "line_copy"
     events: dict[str, float] = {
         "wavefront": copies * max(2, layout.copy_bytes / 4),
         "request": requests,
         "byte": lines * max(line_bytes, SECTOR_BYTES),
-        "skewed_store" if layout.skewed and role == "D" else "line_copy": copies
-        * (not layout.flat),
+        by_lines: 0 if layout.flat else copies,
     }
     if role != "D":
         narrow = layout.copy_bytes < 16

@@ -1,9 +1,7 @@
 """A product's tiling as a plan. Each kernel has a subclass, which lists its candidates."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
 from jax_sbgemm._ir import Gpu, ceil_divide, floor_power_of_two
@@ -45,23 +43,18 @@ class ProductPlan(ProductTiling):
     def stub(self) -> str:
         return stub.source([self], *self.definition([self], 0), stub.include("single"))
 
-    def definition(self, tilings: list[ProductPlan], nth: int, offset: int = 0) -> list[str]:
+    def definition(self, tilings: Sequence[ProductTiling], nth: int, offset: int = 0) -> list[str]:
         """Its lines in a stub, as the nth of a launch's tilings."""
         engine = self.engine
         most = min(floor_power_of_two(_MOST_UNROLLED / engine.code_size(self.formula)), 16)
+        unroll = min(ceil_divide(self.stage_steps, self.k_slices), most)
+        layouts = {"rows": engine.rows, "columns": engine.columns, "k_layout": engine.k}
         own = [
             stub.axis_list("LoopAxes", self.loop_axes),
-            *stub.constants(
-                "int",
-                k_slices=self.k_slices,
-                stages=self.stages,
-                stage_bytes=self.stage_bytes,
-                unroll=min(ceil_divide(self.stage_steps, self.k_slices), most),
-            ),
+            *stub.constants("int", k_slices=self.k_slices, stages=self.stages),
+            *stub.constants("int", stage_bytes=self.stage_bytes, unroll=unroll),
             *stub.constants("bool", members_interleave=self.members_interleave),
-            *stub.constants(
-                "ThreadLayout", rows=engine.rows, columns=engine.columns, k_layout=engine.k
-            ),
+            *stub.constants("ThreadLayout", **layouts),
         ]
         plan = stub.plan_namespace(tilings, nth, own, offset)
         return [plan, stub.include(engine.header), stub.include(self.header)]

@@ -8,9 +8,10 @@ from functools import lru_cache
 import jax
 import jax.numpy as jnp
 
+from jax_sbgemm import _cache
 from jax_sbgemm._ir import ArrayType, Formula, Gpu
 from jax_sbgemm._ir.geometry import Geometry, find_geometry, orient
-from jax_sbgemm._kernels import engines, plan_cache
+from jax_sbgemm._kernels import engines
 from jax_sbgemm._kernels.common.layout import Layout, plain_layout
 from jax_sbgemm._kernels.common.problem import Problem, TileShape
 from jax_sbgemm._kernels.common.tiling import limit_passed
@@ -38,22 +39,24 @@ def best_tiling(formula: Formula, gpu: Gpu, may_split: bool = True) -> ProductPl
     return _search(formula, gpu, may_split)
 
 
-@plan_cache.remembered
+@_cache.remembered
 def _search(formula: Formula, gpu: Gpu, may_split: bool) -> ProductPlan:
     best_few = finalists(candidates(formula, gpu, may_split), gpu)
     return min(best_few, key=lambda each: each.seconds(gpu))
 
 
-def run_oriented(plan: Plan, formulas: Sequence[Formula], gpu: Gpu) -> list[jax.Array]:
-    """If the first product's K is split, a second launch adds up its partial sums."""
+def run_oriented(
+    plan: Plan, split: bool, formulas: Sequence[Formula], gpu: Gpu
+) -> Sequence[jax.Array]:
+    """If the first product's K is `split`, a second launch adds up its partial sums."""
     first, *others = formulas
-    if not plan.splits_k:
+    if not split:
         return plan.call(formulas, gpu)
     partial_sums, *results = plan.call([split_k.partial_sums(first), *others], gpu)
     total = split_k.total_of_splits(first, partial_sums, jnp.ones((), first.accumulator))
     # A pair may have so many that their total is a long sum again.
     adding = best_tiling(total.with_types(), gpu, may_split=bool(others))
-    return [*run_oriented(adding, [total], gpu), *results]
+    return [*run_oriented(adding, adding.problem.split, [total], gpu), *results]
 
 
 def with_large_batch(problem: Problem) -> Formula:
@@ -140,13 +143,12 @@ def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
 
 
 def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
-    (formula,) = formulas
-    return limit_passed(find_geometry(formula), lambda: best_tiling(orient(formula), gpu))
+    return limit_passed(find_geometry(*formulas), lambda: best_tiling(orient(*formulas), gpu))
 
 
 PRODUCT = Family(
     takes=lambda formulas: [each.is_product for each in formulas] == [True],
     best_plan=lambda formulas, gpu: best_tiling(orient(formulas[0]), gpu),
-    run=lambda plan, formulas, gpu: run_oriented(plan, [orient(formulas[0])], gpu),
+    run=lambda plan, each, gpu: run_oriented(plan, plan.problem.split, [orient(*each)], gpu),
     refusal=_refusal,
 )

@@ -1,7 +1,6 @@
 """Tells the planner what the operands' types show of their sharding."""
 
 from dataclasses import replace
-from typing import Any
 
 from jax_sbgemm._compat import spmd
 from jax_sbgemm._ir import Device, Formula, unique
@@ -13,14 +12,13 @@ def partitioned(device: Device, formula: Formula) -> Device:
     """The device as one of several, over which XLA will split a formula of abstract values."""
     if device.gpu is None:
         return device
-    meshes = [operand.value.sharding.mesh for operand in formula.operands]
-    mesh = next((each for each in meshes if not each.empty), meshes[0])
+    mesh = spmd.common_mesh([operand.value for operand in formula.operands])
     long_axes = {name for name, size in mesh.shape.items() if size > 1}
     splits = [
         (label, axes)
         for operand in formula.operands
         for label, entry in zip(operand.labels, operand.value.sharding.spec, strict=True)
-        if (axes := tuple(name for name in _names(entry) if name in long_axes))
+        if (axes := tuple(name for name in spmd.mesh_axes(entry) if name in long_axes))
     ]
 
     used = [name for _, axes in set(splits) for name in axes]
@@ -36,7 +34,3 @@ def partitioned(device: Device, formula: Formula) -> Device:
     split = unique("".join(label for label, _ in splits))
     hidden = mesh.empty or bool(long_axes.intersection(mesh.auto_axes))
     return replace(device, partition=Partition(split, hidden, obstacle))
-
-
-def _names(entry: Any) -> tuple:
-    return entry if isinstance(entry, tuple) else (entry,)

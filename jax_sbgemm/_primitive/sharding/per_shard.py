@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 from jax_sbgemm import _cache
 from jax_sbgemm._compat import spmd
@@ -48,11 +47,7 @@ def takes(formula: Formula) -> bool:
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[Any],
-    formula: Formula,
-    route: str,
-    device: Device,
+    ctx: spmd.RuleContext, operands: Sequence[Any], formula: Formula, route: str, device: Device
 ) -> Sequence[Any]:
     machine.warn_of_losses(formula.route, device)
     device, teams = replace(device, partition=None), spmd.device_teams(ctx.module_context)
@@ -107,9 +102,8 @@ def _lower_shard(shards: Shards, route: str, device: Device) -> Any:
         labels = within(formula.labels, product.labels)
         part = replace(formula, terms=(product,), labels=labels, dtype=formula.accumulator)
         total = all_reduce(dispatch.compute(part, device, route), shards.sum_groups)
-        return elementwise.finish(
-            formula, elementwise.align(total, labels, formula.labels), tuple(rest)
-        )
+        aligned = elementwise.align(total, labels, formula.labels)
+        return elementwise.finish(formula, aligned, tuple(rest))
 
     with jax.enable_x64():
         types = [jax.ShapeDtypeStruct(*operand.value) for operand in shards.local.operands]

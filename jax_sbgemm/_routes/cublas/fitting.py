@@ -68,15 +68,9 @@ def fit(formula: Formula) -> BlasCall:
         and (formula.addend is None or _is_exact_in(formula.addend.factors[0], formula))
         and not has_real_array(formula.terms[1:], formula)
     )
-    return BlasCall(
-        (row, column, k, *batch),
-        fit_operand(a, row, k),
-        fit_operand(b, k, column),
-        operand_dtype,
-        labels,
-        formula.dtype if complete else formula.accumulator,
-        complete,
-    )
+    operands = fit_operand(a, row, k), fit_operand(b, k, column)
+    dtype = formula.dtype if complete else formula.accumulator
+    return BlasCall((row, column, k, *batch), *operands, operand_dtype, labels, dtype, complete)
 
 
 def has_real_array(terms: Sequence[Term], formula: Formula) -> bool:

@@ -72,7 +72,5 @@ def _fit(formula: Formula, term: Term, row: str, column: str) -> tuple[Operand, 
         conjugates = operand.conjugate and dtype.kind == "c"
         return Operand(value, operand.labels), scalar, fitting.OP_C if conjugates else fitting.OP_T
     labels = without(operand.labels, row + column) + row + column
-    value = jnp.broadcast_to(
-        elementwise.load_aligned(operand, dtype, labels), formula.shape(labels)
-    )
-    return Operand(value, labels), scalar, fitting.OP_N
+    value = elementwise.load_aligned(operand, dtype, labels)
+    return Operand(jnp.broadcast_to(value, formula.shape(labels)), labels), scalar, fitting.OP_N

@@ -20,11 +20,10 @@ def apply(formula: Formula, device: Device) -> jax.Array:
     assert device.gpu
     formula = orient(elementwise.absorb_weight(formula))
     call = fitting.fit(formula)
+    fits, dtype = zip(formula.terms[0].factors, (call.a, call.b), strict=True), call.operand_dtype
     a, b = (
-        _arrange(
-            formula, replace(factor, conjugate=fit.conjugated_first), fit.labels, call.operand_dtype
-        )
-        for factor, fit in zip(formula.terms[0].factors, (call.a, call.b), strict=True)
+        _arrange(formula, replace(factor, conjugate=fit.conjugated_first), fit.labels, dtype)
+        for factor, fit in fits
     )
     operands = [a.value, b.value]
     addend = formula.addend if call.complete else None
@@ -32,10 +31,8 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         c = _arrange(formula, addend.factors[0], call.labels, call.dtype)
         operands.append(guard_overwritten(c.value))
     if call.complete and any(term.scale for term in formula.terms):
-        operands.append(_scalar(formula, formula.terms[0].scale, otherwise=1))
-        operands.append(
-            _scalar(formula, addend.scale if addend else None, otherwise=int(bool(addend)))
-        )
+        alpha, beta = formula.terms[0].scale, addend.scale if addend else None
+        operands += _scalar(formula, alpha, 1), _scalar(formula, beta, int(bool(addend)))
 
     d = jax.ShapeDtypeStruct(formula.shape(call.labels), call.dtype)
     workspace = jax.ShapeDtypeStruct((_workspace_bytes(device.gpu),), np.uint8)
@@ -62,9 +59,8 @@ def _arrange(formula: Formula, operand: Operand, labels: str, dtype: np.dtype) -
     """Transposes, converts and broadcasts as needed; often that is not at all."""
     own = long_labels(formula, operand.labels)
     value = elementwise.load(operand, dtype).reshape(formula.shape(own))
-    return Operand(
-        jnp.broadcast_to(elementwise.align(value, own, labels), formula.shape(labels)), labels
-    )
+    aligned = elementwise.align(value, own, labels)
+    return Operand(jnp.broadcast_to(aligned, formula.shape(labels)), labels)
 
 
 def _scalar(formula: Formula, scale: Operand | None, otherwise: int) -> jax.Array:
@@ -77,9 +73,8 @@ def _compute_type(formula: Formula) -> int:
     if dtypes.is_double(formula.accumulator):
         return _COMPUTE_64F
     halves = all(factor.value.dtype.itemsize == 2 for factor in formula.terms[0].factors)
-    return (
-        _COMPUTE_32F_FAST_TF32 if precision.permits_tf32(formula) and not halves else _COMPUTE_32F
-    )
+    is_tf32 = precision.permits_tf32(formula) and not halves
+    return _COMPUTE_32F_FAST_TF32 if is_tf32 else _COMPUTE_32F
 
 
 def _workspace_bytes(gpu: Gpu) -> int:

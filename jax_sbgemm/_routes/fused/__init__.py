@@ -1,10 +1,18 @@
 """The route of multiplies and a sum, which XLA fuses with their neighbours."""
 
-from jax_sbgemm._ir import Device, Formula, Gpu
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sbgemm._ir import Device, Formula, Gpu, within, without
 from jax_sbgemm._ir.geometry import Geometry, find_geometry
 from jax_sbgemm._kernels import calibration
+from jax_sbgemm._routes import elementwise
 from jax_sbgemm._routes.estimates import LONGEST_THREAD_SUM, floor_seconds, loop_rate
-from jax_sbgemm._routes.fused import lowering, on_cpu
+from jax_sbgemm._routes.fused import on_cpu
 from jax_sbgemm._routes.route import Route, only_xla_can
 
 _LONGEST_SUM = {"cpu": 16, "cuda": 64}
@@ -12,6 +20,25 @@ _LONGEST_SUM = {"cpu": 16, "cuda": 64}
 _MOST_TERMS_OF_SMALL, _LONGEST_SUM_OF_SMALL = 4 * 10**6, 512
 # Up to this size, or this many terms in all, XLA reads a factor as it lies.
 LARGEST_UNTRANSPOSED, _MOST_UNTRANSPOSED_TERMS = 8, 300_000
+
+
+def _apply(formula: Formula, device: Device) -> jax.Array:
+    product, summed = formula.terms[0], formula.summed
+    # Rows, sum, columns: the order of two plain factors, which XLA then need not transpose.
+    columns = without(formula.labels[-1:], product.factors[0].labels)
+    labels = without(formula.labels, columns) + summed + columns
+    a, b = (elementwise.load_aligned(each, formula.accumulator, labels) for each in product.factors)
+    weighted = product.scale is not None and bool(within(product.scale.labels, summed))
+    terms = elementwise.scaled(a * b, product.scale if weighted else None, labels)
+
+    if device.platform == "cpu" and on_cpu.unrolls(formula):
+        indices = np.ndindex(*formula.shape(summed))
+        each = (terms[(..., *index, *[slice(None)] * len(columns))] for index in indices)
+        total = functools.reduce(operator.add, each)
+    else:
+        total = jnp.sum(terms, [*map(labels.index, summed)], dtype=formula.accumulator)
+    total = elementwise.scaled(total, None if weighted else product.scale, formula.labels)
+    return elementwise.finish(formula, total, formula.terms[1:])
 
 
 def fused_seconds(formula: Formula, gpu: Gpu, slowdown: float = 1) -> float:
@@ -48,7 +75,7 @@ def _objection(formula: Formula, device: Device) -> str:
 
 
 ROUTE = Route(
-    apply=lowering.apply,
+    apply=_apply,
     seconds=fused_seconds,
     host_seconds=lambda formula: calibration.HOST_LAUNCH * further_launches(find_geometry(formula)),
     refusal=lambda formula, _: only_xla_can(formula),
