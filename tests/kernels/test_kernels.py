@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import replace
 
 import emulation
+import jax
 import numpy as np
 import pytest
 from variants import PAIRS, VARIANTS, Variant, check_plan, run_plan
@@ -42,6 +43,25 @@ def test_buffers_off_their_planned_alignment(variant, native, monkeypatch):
 def test_no_races(variant, native, emulator, monkeypatch):
     monkeypatch.setattr(emulator, "sanitizer", emulation.RACES)
     variant.check()
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("sanitizer", "fault", "report"),
+    [
+        (emulation.RACES, "synchronize_block()", "data race"),
+        (emulation.MEMORY, "shared_memory() (shared_memory() + 128)", "heap-buffer-overflow"),
+    ],
+)
+def test_the_sanitizers_see_a_fault(sanitizer, fault, report, native, emulator, monkeypatch, capfd):
+    def with_fault(_, stub, capability):
+        return emulator.cubin(stub.replace("\n", f"\n#define {fault}\n", 1)), 0
+
+    monkeypatch.setattr(emulator, "sanitizer", sanitizer)
+    monkeypatch.setattr(compiler, "compiled", with_fault)
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        VARIANTS[0].check()
+    assert report in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

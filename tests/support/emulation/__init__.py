@@ -46,6 +46,8 @@ class EmulatedGpu:
         compile_host(
             "-O1", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", *files, "-o", self.stand_ins
         )
+        self.block = folder / "block.o"
+        compile_host("-O2", "-fno-builtin", "-c", HERE / "block.cc", "-o", self.block)
 
         native, library = runtime.native_module(), ctypes.CDLL(self.stand_ins)
         native.open_driver(str(self.stand_ins))
@@ -68,13 +70,11 @@ class EmulatedGpu:
     def cubin(self, stub):
         """What the stand-in driver takes for one: see driver.cc."""
         flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all"]
-        block = self.folder / f"block-{self.sanitizer}.o"
-        if not block.exists():
-            compile_host(*flags, "-O1", "-c", HERE / "block.cc", "-o", block)
         program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
         if not program.exists():
             draft = self.folder / "draft"
-            compile_host(*flags, *INCLUDES, block, "-xc++", "-", "-o", draft, text=stub + _ENTRY)
+            source = stub + _ENTRY
+            compile_host(*flags, *INCLUDES, self.block, "-xc++", "-", "-o", draft, text=source)
             draft.rename(program)
 
         axes, results = re.search(r"ArgumentsFor<(\d+)", stub)[1], stub.count("struct D ")

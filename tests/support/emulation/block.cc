@@ -1,17 +1,26 @@
-// Runs one kernel launch with a host thread for each CUDA thread, one block after another.
+// Runs one kernel launch with a fiber for each CUDA thread, one block after another.
 // Buffers have their exact sizes, and unwritten memory holds NaN, so sanitizers see every slip.
+// They see only this file's memcpy and memset, as it is compiled without them.
 #include "block.h"
 
-#include <pthread.h>
+#include <ucontext.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <thread>
 #include <vector>
 
 #include "launch.h"
+
+// Null without TSan.
+extern "C" {
+[[gnu::weak]] void* __tsan_get_current_fiber();
+[[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
+[[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
+[[gnu::weak]] void __tsan_release(void* address);
+[[gnu::weak]] void __tsan_acquire(void* address);
+}
 
 namespace block {
 namespace {
@@ -22,15 +31,29 @@ struct Copy {
   int valid, bytes;
 };
 
-constexpr unsigned kMostThreads = 1024;
+struct Thread {
+  ucontext_t context;
+  void* tsan_fiber;
+  unsigned block, exchanges;
+  std::deque<std::vector<Copy>> groups{1};
+};
 
+struct Barrier {
+  unsigned arrived, round;
+};
+
+constexpr unsigned kMostThreads = 1024, kTsanNoSync = 1;
+
+Launch launch;
+std::vector<int64_t> arguments;
 char* shared;
-pthread_barrier_t whole_block, teams[33][kMostThreads];
+
+std::vector<Thread> threads;
+unsigned running;
+char stacks[kMostThreads][256 << 10];
+Barrier whole_block, teams[33][kMostThreads];
 // Two sets, so that a fast thread's next message cannot overwrite one still being read.
 Message messages[2][kMostThreads];
-
-thread_local unsigned thread, current_block, exchanges;
-thread_local std::deque<std::vector<Copy>> groups(1);
 
 void Require(bool holds, const char* otherwise) {
   if (holds) return;
@@ -44,23 +67,64 @@ char* Allocate(size_t bytes) {
   return static_cast<char*>(std::memset(memory, 0xff, bytes));
 }
 
-void RunThread(const Launch& launch, const int64_t* arguments, unsigned index) {
-  thread = index;
-  for (current_block = 0; current_block < launch.blocks; ++current_block) {
-    run_kernel(arguments);
-    for (auto& group : groups) Require(group.empty(), "a copy was never awaited");
+// ASan would answer `swapcontext` by forgetting the bounds of the arrays on the stack.
+void SwitchTo(unsigned next) {
+  volatile bool is_back = false;
+  getcontext(&threads[running].context);
+  if (is_back) return;
+  is_back = true;
+  running = next;
+  if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(threads[next].tsan_fiber, kTsanNoSync);
+  setcontext(&threads[next].context);
+}
+
+// The rest of an aligned team runs until all of it has arrived.
+void Meet(Barrier& barrier, unsigned size) {
+  unsigned round = barrier.round;
+  if (++barrier.arrived == size) barrier = {0, round + 1};
+  while (barrier.round == round) SwitchTo(running / size * size + (running + 1) % size);
+}
+
+void RunThread() {
+  for (Thread& self = threads[running]; self.block < launch.blocks; ++self.block) {
+    run_kernel(arguments.data());
+    for (auto& group : self.groups) Require(group.empty(), "a copy was never awaited");
     synchronize_block();
-    if (index == 0) std::memset(shared, 0xff, launch.shared_bytes);
+    if (running == 0) std::memset(shared, 0xff, launch.shared_bytes);
     synchronize_block();
   }
+  if (running != 0) SwitchTo(0);
+}
+
+// The caller becomes thread 0.
+void RunBlocks() {
+  threads.resize(launch.threads);
+  if (__tsan_get_current_fiber) threads[0].tsan_fiber = __tsan_get_current_fiber();
+  for (unsigned index = 1; index < launch.threads; ++index) {
+    Thread& thread = threads[index];
+    if (__tsan_create_fiber) thread.tsan_fiber = __tsan_create_fiber(0);
+    getcontext(&thread.context);
+    thread.context.uc_stack = {.ss_sp = stacks[index], .ss_size = sizeof stacks[index]};
+    makecontext(&thread.context, RunThread, 0);
+  }
+  RunThread();
 }
 
 }  // namespace
 
-unsigned thread_index() { return thread; }
-unsigned block_index() { return current_block; }
+unsigned thread_index() { return running; }
+unsigned block_index() { return threads[running].block; }
 char* shared_memory() { return shared; }
-void synchronize_block() { pthread_barrier_wait(&whole_block); }
+
+// As on a GPU, this alone orders accesses to memory. Rounds take turns at two addresses, so that
+// a late thread does not seem to have waited for the next round too.
+void synchronize_block() {
+  static void* rounds[2];
+  void* round = &rounds[whole_block.round % 2];
+  if (__tsan_release) __tsan_release(round);
+  Meet(whole_block, launch.threads);
+  if (__tsan_acquire) __tsan_acquire(round);
+}
 
 void start_copy(void* to, const void* from, int valid, int bytes) {
   Require(
@@ -69,13 +133,13 @@ void start_copy(void* to, const void* from, int valid, int bytes) {
   Require(valid >= 0 && valid <= bytes, "a cp.async of a bad size");
   // The hardware may also land it at once.
   std::memset(to, 0xff, bytes);
-  groups.back().push_back({to, from, valid, bytes});
+  threads[running].groups.back().push_back({to, from, valid, bytes});
 }
 
-void commit_copies() { groups.emplace_back(); }
+void commit_copies() { threads[running].groups.emplace_back(); }
 
 void finish_copies(unsigned pending) {
-  for (; groups.size() > pending + 1; groups.pop_front()) {
+  for (auto& groups = threads[running].groups; groups.size() > pending + 1; groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
       // Like compute-sanitizer, count a partial copy as a read of the whole chunk.
       if (copy.valid) std::memcpy(copy.to, copy.from, copy.bytes);
@@ -85,10 +149,10 @@ void finish_copies(unsigned pending) {
 }
 
 const Message* exchange(Message message, unsigned lanes) {
-  Message* set = messages[exchanges++ % 2];
-  set[thread] = message;
-  pthread_barrier_wait(&teams[lanes][thread / lanes]);
-  return set + thread / lanes * lanes;
+  Message* set = messages[threads[running].exchanges++ % 2];
+  set[running] = message;
+  Meet(teams[lanes][running / lanes], lanes);
+  return set + running / lanes * lanes;
 }
 
 }  // namespace block
@@ -98,9 +162,8 @@ int main() {
   auto read = [](void* to, size_t bytes) {
     Require(std::fread(to, 1, bytes, stdin) == bytes, "a short launch file");
   };
-  Launch launch;
   read(&launch, sizeof launch);
-  std::vector<int64_t> arguments(launch.words());
+  arguments.resize(launch.words());
   read(arguments.data(), arguments.size() * sizeof(int64_t));
 
   // As in a view that starts one element into its array.
@@ -114,17 +177,7 @@ int main() {
   }
 
   shared = Allocate(launch.shared_bytes);
-  pthread_barrier_init(&whole_block, nullptr, launch.threads);
-  for (unsigned lanes = 2; lanes <= 32; lanes *= 2) {
-    for (unsigned team = 0; team < launch.threads / lanes; ++team) {
-      pthread_barrier_init(&teams[lanes][team], nullptr, lanes);
-    }
-  }
-  std::vector<std::thread> threads;
-  for (unsigned index = 0; index < launch.threads; ++index) {
-    threads.emplace_back(RunThread, launch, arguments.data(), index);
-  }
-  for (std::thread& each : threads) each.join();
+  RunBlocks();
   for (int buffer = launch.inputs(); buffer < launch.buffers; ++buffer) {
     auto* data = reinterpret_cast<char*>(arguments[launch.pointer_word(buffer)]);
     size_t bytes = launch.bytes(arguments.data(), buffer);
