@@ -51,10 +51,10 @@ class Term:
     def labels(self) -> str:
         return unique("".join(operand.labels for operand in self.operands))
 
-    def with_operands(self, operands: Iterable[Operand]) -> Self:
+    def with_operands(self, operands: Iterable[Operand]) -> "Term":
         rest = iter(operands)
         factors = tuple(itertools.islice(rest, len(self.factors)))
-        return replace(self, factors=factors, scale=None if self.scale is None else next(rest))
+        return Term(factors, None if self.scale is None else next(rest))
 
 
 @dataclass(frozen=True)

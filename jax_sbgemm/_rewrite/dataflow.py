@@ -11,8 +11,8 @@ class Dataflow:
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self._makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
         self._readers: dict[core.Var, list[core.JaxprEqn | None]] = defaultdict(list)
-        for reader, atoms in *((each, each.invars) for each in jaxpr.eqns), (None, jaxpr.outvars):
-            for variable in variables(atoms):
+        for reader in (*jaxpr.eqns, None):
+            for variable in variables(reader.invars if reader else jaxpr.outvars):
                 self._readers[variable].append(reader)
 
     def maker(self, atom: Any) -> core.JaxprEqn | None:

@@ -101,8 +101,8 @@ class _Planner:
                     return Product(formula, choice, last)
                 choice = Choice("xla", reason, ())
         # XLA's own call of cuBLAS has the fault that _routes/aliasing.py describes.
-        is_exposed = device.platform == "cuda" and may_call_cublas(types(bare))
-        if is_exposed and self._fusion.overwrites_operand(bare, equation.outvars[0]):
+        overwrites = self._fusion.overwrites_operand(bare, equation.outvars[0])
+        if device.platform == "cuda" and overwrites and may_call_cublas(types(bare)):
             reason = "its result is stored over an operand, so it gets a buffer of its own first"
             return Product(replace(bare, route="xla"), Choice("xla", reason, ()), equation)
         return Product(bare, choice, None)

@@ -102,9 +102,9 @@ class GeamLabelling(Labelling):
         return self._operand(c, self._ops[1])
 
     def _operand(self, value: jax.Array, op: str) -> Operand:
-        operand, op = with_op(value, op, ""), "N" if value.ndim < 2 else op
-        labels = "".join(_after_op(tuple(self.labels), op))
-        return _broadcast(operand, labels, _after_op(self.shape, op))
+        axes_op = "N" if value.ndim < 2 else op
+        labels = "".join(_after_op(tuple(self.labels), axes_op))
+        return _broadcast(with_op(value, op, ""), labels, _after_op(self.shape, axes_op))
 
 
 def _after_op(axes: tuple, op: str) -> tuple:

@@ -47,7 +47,7 @@ def refuse_mask(name: str, value: Any) -> None:
 
 def refuse_ref(name: str, value: Any) -> None:
     aval = jax.typeof(value) if isinstance(value, jax.core.Tracer) else None
-    if isinstance(value, jax.Ref) if aval is None else isinstance(aval, jax.ref.AbstractRef):
+    if isinstance(aval, jax.ref.AbstractRef) or isinstance(value, jax.Ref):
         raise TypeError(f"{name} is a Ref, and must be an array. Read it with `[...]`.")
 
 

@@ -20,10 +20,10 @@ def apply(formula: Formula, device: Device) -> jax.Array:
     assert device.gpu
     formula = orient(elementwise.absorb_weight(formula))
     call = fitting.fit(formula)
-    fits, dtype = zip(formula.terms[0].factors, (call.a, call.b), strict=True), call.operand_dtype
+    dtype = call.operand_dtype
     a, b = (
         _arrange(formula, replace(factor, conjugate=fit.conjugated_first), fit.labels, dtype)
-        for factor, fit in fits
+        for factor, fit in zip(formula.terms[0].factors, (call.a, call.b), strict=True)
     )
     operands = [a.value, b.value]
     addend = formula.addend if call.complete else None

@@ -5,6 +5,7 @@ each kernel's real source runs as a host program under sanitizers.
 """
 
 import ctypes
+import functools
 import hashlib
 import re
 import subprocess
@@ -46,8 +47,6 @@ class EmulatedGpu:
         compile_host(
             "-O1", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", *files, "-o", self.stand_ins
         )
-        self.block = folder / "block.o"
-        compile_host("-O2", "-fno-builtin", "-c", HERE / "block.cc", "-o", self.block)
 
         native, library = runtime.native_module(), ctypes.CDLL(self.stand_ins)
         native.open_driver(str(self.stand_ins))
@@ -60,6 +59,13 @@ class EmulatedGpu:
             execute = getattr(native, f"{name}_handler")()["execute"]
             ctypes.c_void_p.in_dll(library, f"{name}_handler").value = unwrap(execute, None)
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[f"{name}_on_cpu"]))
+
+    @functools.cached_property
+    def block(self):
+        """Only a process that compiles a kernel needs it."""
+        path = self.folder / "block.o"
+        compile_host("-O2", "-fno-builtin", "-c", HERE / "block.cc", "-o", path)
+        return path
 
     def plug_in(self, monkeypatch, platform=None):
         """With the platform "cuda", `auto` too plans as it would on the GPU."""
