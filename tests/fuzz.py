@@ -2,6 +2,7 @@
 
 python tests/fuzz.py --cases 2000 --seed 0
 python tests/fuzz.py --programs --cases 400
+python tests/fuzz.py --regions --cases 400
 """
 
 import argparse
@@ -26,7 +27,7 @@ WORKER_SETTINGS = {
 }
 
 
-def start_worker(folder):
+def start_worker(folder, kind):
     """JAX is imported only in the workers, after their settings."""
     import conftest
     import pytest
@@ -34,25 +35,34 @@ def start_worker(folder):
     warnings.filterwarnings("error", module="jax_sbgemm")
     os.environ["SBGEMM_CACHE_DIR"] = f"{folder}/kernels"
     if not conftest.HAS_GPU:
-        conftest.start_emulator(Path(tempfile.mkdtemp(dir=folder))).plug_in(pytest.MonkeyPatch())
+        emulator = conftest.start_emulator(Path(tempfile.mkdtemp(dir=folder)))
+        emulator.plug_in(pytest.MonkeyPatch(), "cuda" if kind == "regions" else None)
 
 
-def run_case(programs, seed, number):
+def run_case(kind, seed, number):
     """The route, and what went wrong if anything did."""
-    drawing = importlib.import_module("random_programs" if programs else "random_cases")
+    drawing = importlib.import_module(f"random_{kind}")
     case = drawing.draw(seed, number)
     try:
         case.check()
     except Exception as error:
         again = f"python {sys.argv[0]} --seed {seed} --first {number} --cases 1"
-        again += " --programs" * programs
+        again += f" --{kind}" * (kind != "cases")
         return case.route, f"MISMATCH: {again}\n{case}\n{traceback.format_exception_only(error)[0]}"
     return case.route, None
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--programs", action="store_true", help="in place of single calls")
+    parser.set_defaults(kind="cases")
+    for kind in ("programs", "regions"):
+        parser.add_argument(
+            f"--{kind}",
+            action="store_const",
+            dest="kind",
+            const=kind,
+            help="in place of single calls",
+        )
     parser.add_argument("--cases", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
@@ -68,9 +78,9 @@ def main():
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(options.workers, spawn, start_worker, (folder,)) as pool,
+        ProcessPoolExecutor(options.workers, spawn, start_worker, (folder, options.kind)) as pool,
     ):
-        run = functools.partial(run_case, options.programs, options.seed)
+        run = functools.partial(run_case, options.kind, options.seed)
         for done in as_completed(pool.submit(run, number) for number in numbers):
             route, mismatch = done.result()
             routes[route] += 1

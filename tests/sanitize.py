@@ -11,25 +11,29 @@ from concurrent.futures import ThreadPoolExecutor
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import conftest  # noqa: F401 (Sets the path, and JAX's options.)
+import jax
 import numpy as np
+from region_variants import REGION_VARIANTS
 from variants import PAIRS, VARIANTS, assert_formula
 
 from benchmarks import driver
 from jax_sbgemm._cuda import runtime
 from jax_sbgemm._cuda.driver import describe_gpu
 from jax_sbgemm._kernels import compiler, family_of
-from jax_sbgemm._kernels.plan import Plan
+from jax_sbgemm._kernels import plan as any_plan
+from jax_sbgemm._kernels.region import plan as region_plan
+from jax_sbgemm._primitive import region
 
 
-def compiled(plan, gpu):
-    return compiler.compiled(runtime.nvrtc(), plan.stub(), gpu.capability)
+def compiled(stub, gpu):
+    return compiler.compiled(runtime.nvrtc(), stub, gpu.capability)
 
 
-def call_by_driver(plan, formulas, gpu):
-    cubin, registers = compiled(plan, gpu)
-    launch = plan.launch(registers, gpu)
+def call_by_driver(stub, launch_with, operands, gpu):
+    cubin, registers = compiled(stub, gpu)
+    launch = launch_with(registers)
     results = [np.zeros(*each) for each in launch.results]
-    arrays = [np.array(x.value, order="C") for each in formulas for x in each.operands] + results
+    arrays = [np.array(each, order="C") for each in operands] + results
     copies = []
     for array in arrays:
         host, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
@@ -44,17 +48,22 @@ def call_by_driver(plan, formulas, gpu):
 def main():
     gpu, variants = describe_gpu(0), VARIANTS + PAIRS
     driver.call("cuCtxSetCurrent", driver.make("cuDevicePrimaryCtxRetain", 0))
-    Plan.call = call_by_driver
+    any_plan.call_kernel = region_plan.call_kernel = call_by_driver
     plans = [variant.plan(gpu) for variant in variants]
+    regions = [variant.rewritten(gpu) for variant in REGION_VARIANTS]
+    stubs = [plan.stub() for plan in plans] + [plan.stub for _, plan in regions]
     runtime.nvrtc()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda plan: compiled(plan, gpu), plans))
+        list(pool.map(lambda stub: compiled(stub, gpu), stubs))
     for variant, plan in zip(variants, plans, strict=True):
         formulas = variant.formulas()
         results = family_of(formulas).run(plan, formulas, gpu)
         for result, formula in zip(results, formulas, strict=True):
             assert_formula(result, formula)
-    print(f"{len(variants)} variants agree with NumPy")
+    region.region_p.def_impl(region.compute)
+    for variant, (jaxpr, _) in zip(REGION_VARIANTS, regions, strict=True):
+        variant.assert_right(jax.core.eval_jaxpr(jaxpr, [], *variant.arguments()))
+    print(f"{len(variants)} variants and {len(regions)} regions agree with their references")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """`explain`: asks the planner about every product of a function."""
 
+import collections
 import functools
-from collections.abc import Callable
+import html
+import itertools
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +16,17 @@ from tabulate import tabulate
 
 from jax_sbgemm._api.arguments import operands
 from jax_sbgemm._compat import backends, jaxprs, spmd, tags
-from jax_sbgemm._ir import Device, Formula, Operand, dtypes
+from jax_sbgemm._ir import Device, Formula, Gpu, Operand, dtypes
 from jax_sbgemm._ir.device import KNOWN_GPUS
-from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned
+from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._primitive import gemm_p, pair, pair_p, partitioned, region_p
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.flattening import flatten, has_products
 from jax_sbgemm._rewrite.planning import DeviceOf, Place, Product, plan_tagged_products
+from jax_sbgemm._rewrite.regions import finding
+from jax_sbgemm._rewrite.regions.axes import formula_of
+from jax_sbgemm._rewrite.regions.finding import Found
 from jax_sbgemm._routes import machine
 from jax_sbgemm._routes.choice import Choice, choose, choose_one_launch
 
@@ -31,16 +39,24 @@ class Plan:
     reason: str
     _shapes: str
     _others: str
+    _region: str = ""  # What the region that it is in holds, and where that ends.
 
 
 class Plans(tuple[Plan, ...]):
     """A function's plans in program order, shown as a table."""
 
     def __repr__(self) -> str:
-        return self._table("grid", maxcolwidths=[None, None, 28, 48])
+        table = self._table("grid", maxcolwidths=[None, None, 28, 48])
+        return "\n".join(
+            [table, *(textwrap.fill(each, 100, subsequent_indent="  ") for each in self._regions())]
+        )
 
     def _repr_html_(self) -> str:
-        return f'<div style="white-space: pre-line">{self._table("html")}</div>'
+        regions = "".join(f"<p>{html.escape(each)}</p>" for each in self._regions())
+        return f'<div style="white-space: pre-line">{self._table("html")}{regions}</div>'
+
+    def _regions(self) -> list[str]:
+        return [*dict.fromkeys(plan._region for plan in self if plan._region)]
 
     def _table(self, style: str, **options: Any) -> str:
         if not self:
@@ -54,7 +70,8 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
 
     Nothing runs, so `jax.ShapeDtypeStruct`s will do for arrays. Each plan has a `.route` and a
     `.reason`; printed, the plans also show their shapes and why no other route was taken.
-    The products are this library's own, and every `dot_general` under `accelerate`.
+    The products are this library's own, and every `dot_general` under `accelerate`. A region
+    with no product has one plan. Printed, the plans end with what each region holds.
 
     Args:
         f: Any function that `jax.jit` can trace, transformed or not.
@@ -82,14 +99,21 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
         spread = any(getattr(each, "num_devices", 1) > 1 for each in shardings)
 
         def device_of(equation: Any, formula: Formula) -> Device:
-            mesh = equation.outvars[0].aval.sharding.mesh
-            if not (spread if mesh.empty else spmd.spans_devices(mesh, mesh.manual_axes)):
+            if not _spans_devices([equation.outvars[0].aval.sharding.mesh], spread):
                 return device
             return partitioned(device, formula.with_values(x.value.aval for x in formula.operands))
 
-        return Plans(_Walk(device_of).plans(jaxpr, Place.PROGRAM))
+        return Plans(
+            _Walk(device_of, finding.usable_gpu(device), spread).plans(jaxpr, Place.PROGRAM)
+        )
 
     return plans
+
+
+def _spans_devices(meshes: Sequence[Any], is_spread: bool) -> bool:
+    """Without a mesh in its types, a program is split if any of its shardings is."""
+    mesh = next((each for each in meshes if not each.empty), None)
+    return is_spread if mesh is None else spmd.spans_devices(mesh, mesh.manual_axes)
 
 
 def _device(target: str | None) -> Device:
@@ -129,12 +153,14 @@ def _native_order(leaf: Any) -> Any:
 class _Walk:
     """Visits each jaxpr once, however often it is called."""
 
-    def __init__(self, device_of: DeviceOf) -> None:
-        self._device_of = device_of
+    def __init__(self, device_of: DeviceOf, gpu: Gpu | None, is_spread: bool) -> None:
+        self._device_of, self._gpu, self._is_spread = device_of, gpu, is_spread
+        self._region_numbers = itertools.count(1)
         self._failure = ""
         self.plans = functools.cache(self._list)
 
     def _list(self, jaxpr: core.Jaxpr, place: Place) -> list[Plan]:
+        jaxpr, regions = self._with_regions(jaxpr, place)
         within = hook.place_within(jaxpr, place)
         jaxpr = flatten(jaxpr) if has_products(jaxpr) else jaxpr
         plans, tagged = [], self._tagged_products(jaxpr, place)
@@ -145,6 +171,8 @@ class _Walk:
                 bound = equation.params["formula"].with_values(equation.invars)
                 if (formula := types(bound)).is_product or formula.is_geam:
                     plans.append(_plan(formula, choose(formula, self._device_of(equation, bound))))
+            elif equation.primitive is region_p:
+                plans += _of_region(regions[id(equation.params)], next(self._region_numbers))
             elif equation.primitive is pair_p:
                 plans += self._of_pair(equation)
             is_loop = equation.primitive in (jax.lax.scan_p, jax.lax.while_p)
@@ -153,6 +181,24 @@ class _Walk:
                 plans += self.plans(inner, Place.LOOP if inner is step else within)
         return plans
 
+    def _with_regions(self, jaxpr: core.Jaxpr, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
+        try:
+            if self._gpu and not self._failure and finding.may_have_regions(jaxpr):
+                meshes = [
+                    each.aval.sharding.mesh
+                    for each in jaxpr.invars
+                    if hasattr(each.aval, "sharding")
+                ]
+                if not self._obstacle and not _spans_devices(meshes, self._is_spread):
+                    return finding.with_regions(jaxpr, self._gpu, place)
+        except Exception as error:
+            self._fail(error)
+        return jaxpr, {}
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = f"the rewrite failed with {error!r}"
+        hook.warn_of_failure(error)
+
     def _tagged_products(self, jaxpr: core.Jaxpr, place: Place) -> dict[int, Product]:
         """Where lowering would rewrite nothing, the dots stay, and their plans say why."""
         tagged = {nth: each for nth, each in enumerate(jaxpr.eqns) if tags.is_tagged(each)}
@@ -160,8 +206,7 @@ class _Walk:
             try:
                 return plan_tagged_products(jaxpr, self._device_of, place)
             except Exception as error:
-                self._failure = f"the rewrite failed with {error!r}"
-                hook.warn_of_failure(error)
+                self._fail(error)
         if not (dots := [nth for nth in tagged if tagged[nth].primitive is jax.lax.dot_general_p]):
             return {}
         choice = Choice("xla", self._failure or self._obstacle, ())
@@ -179,6 +224,22 @@ class _Walk:
             return [_plan(formula, choice) for formula in formulas]
         apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
         return self.plans(apart(*(each.aval for each in equation.invars)).jaxpr, Place.CALL)
+
+
+def _of_region(found: Found, number: int) -> list[Plan]:
+    members = found.members.values()
+    counts = collections.Counter(each.operation.name for each in members)
+    held = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+    ends = "; ".join(found.ends) or "the function's arguments and results"
+    text = f"Region {number}, of {found.problems:,} problems, holds {held}. It ends at {ends}."
+    products = (x.equation for x in members if x.operation.name == "product")
+    solves = (x.equation for x in members if x.operation.name in FACTORIZATIONS)
+    shapes = [_shapes(types(formula_of(each))) for each in products]
+    shapes = shapes or [
+        "\n".join(f"{x.primitive} {x.invars[-1].aval.str_short(True)}" for x in solves)
+    ]
+    reason = f"in region {number}, which is one kernel with {found.plan}"
+    return [Plan("kernel", reason, each, "", text) for each in shapes]
 
 
 def _plan(formula: Formula, choice: Choice) -> Plan:

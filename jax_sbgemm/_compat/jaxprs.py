@@ -8,7 +8,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jax_sbgemm._compat.spmd import is_unreduced
-from jax_sbgemm._compat.tags import TAG
+from jax_sbgemm._compat.tags import REGIONS_TAG, TAG
 
 _BODY_OF_CALL = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _BODY = _BODY_OF_CALL | {"scan": "jaxpr", "while": "body_jaxpr"}
@@ -28,9 +28,15 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
 
 
 def plain_body(equation: Any) -> Any:
-    """The jaxpr of a call that does nothing but run it, once no more is to be differentiated."""
+    """The jaxpr of such a call as `called` takes, if it has no constants."""
+    closed = called(equation)
+    return closed.jaxpr if closed and not closed.consts else None
+
+
+def called(equation: Any) -> Any:
+    """The closed jaxpr of a call that does nothing but run it, once derivatives are taken."""
     name, params = equation.primitive.name, equation.params
-    has_other_metadata = set(equation.ctx.xla_metadata or ()) - {TAG}
+    has_other_metadata = set(equation.ctx.xla_metadata or ()) - {TAG, REGIONS_TAG}
     if name not in _BODY_OF_CALL or equation.effects or has_other_metadata:
         return None
     if name == "jit":
@@ -40,12 +46,28 @@ def plain_body(equation: Any) -> Any:
             return None
         if params["compiler_options_kvs"] or getattr(params["inline"], "name", "") == "XLA_LATE":
             return None
-    closed = body(equation)
-    return None if closed.consts else closed.jaxpr
+    return body(equation)
+
+
+def what_runs_on_cuda(equation: Any) -> tuple[Any, Sequence[Any]]:
+    """The closed jaxpr and the arguments of a call, a linear solve or a switch on the platform.
+
+    The jaxpr is None for any other equation.
+    """
+    params, operands = equation.params, list(equation.invars)
+    if equation.primitive is jax.lax.linear_solve_p:
+        lengths = params["const_lengths"]
+        own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+        return params["jaxprs"].solve, own + operands[sum(lengths) :]
+    if equation.primitive is jax.lax.cond_p and params.get("branches_platforms"):
+        branches = zip(params["branches"], params["branches_platforms"], strict=True)
+        taken = (closed for closed, platforms in branches if not platforms or "cuda" in platforms)
+        return next(taken, None), operands[1:]
+    return called(equation), operands
 
 
 def body(call: Any) -> Any:
-    """The closed jaxpr of a loop, or of a call that `plain_body` takes."""
+    """The closed jaxpr of a loop, or of a call that `called` takes."""
     return call.params[_BODY[call.primitive.name]]
 
 

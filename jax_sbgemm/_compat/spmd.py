@@ -132,11 +132,15 @@ def lower_unsharded(
     The primitive has settled the types, so the rules of the operations inside must not object.
     """
     with without_mesh():
-        avals: Any = ctx.avals_in
-        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         rule = mlir.lower_fun(function, multiple_results=False)
-        (result,) = rule(ctx.replace(avals_in=plain), *operands)
+        (result,) = rule(with_plain_operands(ctx), *operands)
     return with_declared_sharding(ctx, result)
+
+
+def with_plain_operands(ctx: RuleContext) -> RuleContext:
+    """Their types say nothing of a mesh."""
+    avals: Any = ctx.avals_in
+    return ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
 
 
 def is_unreduced(aval: Any) -> bool:

@@ -11,21 +11,31 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-TAG = "jax_sbgemm"
+TAG, REGIONS_TAG = "jax_sbgemm", "jax_sbgemm_regions"
 
 
-def tagging(on: bool = True) -> Any:
+def tagging(on: bool = True, regions: bool | None = None) -> Any:
     """Tags the equations traced within, and those that any transformation derives from them.
 
     JAX's caches tell tagged from untagged, so one jitted function can be both in one program.
+    `regions` says whether they may join regions. None leaves that as it is.
     """
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    return set_xla_metadata(**{TAG: "1" if on else None})
+    flags = {TAG: on, REGIONS_TAG: on and regions}
+    return set_xla_metadata(
+        **{x: "1" if it_is else None for x, it_is in flags.items() if it_is is not None}
+    )
 
 
 def is_tagged(equation: Any) -> bool:
     return TAG in (getattr(equation.ctx, "xla_metadata", None) or ())
+
+
+def allows_regions(equation: Any) -> bool:
+    """An equation with other metadata, or meant for the host, must reach XLA as it is."""
+    keys = set(getattr(equation.ctx, "xla_metadata", None) or ())
+    return keys == {TAG, REGIONS_TAG} and not getattr(equation.ctx, "compute_type", None)
 
 
 def wrap_lowering(

@@ -1,5 +1,6 @@
 """The element types of the contract."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +17,7 @@ SHORT_NAMES = {
 }
 
 
+@functools.cache
 def short_name(dtype: np.dtype) -> str:
     return SHORT_NAMES.get(dtype.name, dtype.name)
 
@@ -24,6 +26,7 @@ def is_standard(dtype: np.dtype) -> bool:
     return dtype.name in SHORT_NAMES
 
 
+@functools.cache
 def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 

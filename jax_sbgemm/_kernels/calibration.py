@@ -59,6 +59,28 @@ class Costs(NamedTuple):
 
 COSTS = Costs()
 
+
+class RegionCosts(NamedTuple):
+    """The terms of region/plan.py, in cycles unless they say otherwise."""
+
+    launch: float = 4000
+    fetch: float = 4  # Of an instruction that no warp of the SM has run yet.
+    latency: float = 2000  # Of a block's copies, in and out.
+    barrier: float = 40
+    issue: float = 1.3  # Of a warp instruction, among enough warps.
+    lone_issue: float = 3  # The same for a warp on its own.
+    access: float = 0.4  # Instructions for a word of shared memory.
+    own_word: float = 1  # Of shared memory, for a word that each lane accesses.
+    team_word: float = 0.7  # The same where a team's lanes often read the same one.
+    byte: float = 0.016  # Copied between global and shared memory.
+    strided: float = 16  # For a warp's copy of single elements.
+    spill: float = 4  # The growth in instructions, were twice the registers wanted.
+    overlap: float = 4  # The order of the norm in which limits add up.
+    spare_registers: int = 24  # For addresses and masks.
+
+
+REGION = RegionCosts()
+
 # The rest are set by hand, from `sbgemm bench` and the other benchmarks.
 
 SECOND_LAUNCH_CYCLES = 6000  # For the total of split-K.
@@ -76,6 +98,7 @@ TRITON_BLOCK = 6e-10  # However small its matrix.
 HOST_LAUNCH = 2e-6
 KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
 CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
+SOLVER_CALL = 1e-5  # JAX's call of a factorization or a triangular solve, with its copies.
 # XLA takes from 6 us to this long over a step of a scan, and any change to the step can tip it.
 SLOWEST_SCAN_STEP = 25e-6
 
@@ -93,4 +116,5 @@ TERMS_OF_A_WARP_SUM = 90  # A sum across a warp takes as long as this many more 
 
 # Times the memory floor, at best.
 FUSED_TRAFFIC, LIBRARY_TRAFFIC = 1.15, 1.04
+SOLVER_TRAFFIC = 2, 5  # For one matrix, and for a batch of them.
 XLA_OVER_FUSED = 1.2

@@ -49,6 +49,6 @@ def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
     for fewer in _FEWER_BLOCKS:
         flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
         cubin, log = nvrtc.compile(stub, headers(), flags)
-        if not re.search(r"[1-9]\d* bytes spill stores", log):
+        if not re.search(r"[1-9]\d* bytes spill stores", log) or "Used 255 registers" in log:
             break
     return cubin, log

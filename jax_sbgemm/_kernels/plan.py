@@ -1,8 +1,10 @@
 """What a kernel family provides, and how its plans reach the handler."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -41,21 +43,35 @@ class Plan(ABC):
         """Given the registers that a thread of the compiled kernel takes."""
 
     def call(self, formulas: Sequence[Formula], gpu: Gpu) -> Sequence[jax.Array]:
-        """On the formulas that were planned, now of traced values. The call carries its cubin."""
-        cubin, registers = compiler.compiled(runtime.nvrtc(), self.stub(), gpu.capability)
-        launch = self.launch(registers, gpu)
-        results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
-        return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
-            *(operand.value for formula in formulas for operand in formula.operands),
-            cubin=cubin,
-            digest=hashlib.sha256(cubin).hexdigest(),
-            threads=np.int32(launch.threads),
-            shared_bytes=np.int32(launch.shared_bytes),
-            axis_of_dimension=np.array(launch.axis_of_dimension, np.int32),
-            item_sizes=np.array(launch.item_sizes, np.int32),
-            fixed_extents=np.array(launch.fixed_extents, np.int64),
-            block_extents=np.array(launch.block_extents, np.int64),
-        )
+        """On the formulas that were planned, now of traced values."""
+        operands = [operand.value for formula in formulas for operand in formula.operands]
+        return call_kernel(self.stub(), lambda x: self.launch(x, gpu), operands, gpu)
+
+
+def compile_all(stubs: Sequence[str], gpu: Gpu) -> None:
+    """Side by side, into the caches."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda x: compiler.compiled(runtime.nvrtc(), x, gpu.capability), set(stubs)))
+
+
+def call_kernel(
+    stub: str, launch_with: Callable[[int], Launch], operands: Sequence[jax.Array], gpu: Gpu
+) -> Sequence[jax.Array]:
+    """The call carries its cubin. `launch_with` takes the registers of a compiled thread."""
+    cubin, registers = compiler.compiled(runtime.nvrtc(), stub, gpu.capability)
+    launch = launch_with(registers)
+    results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
+    return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
+        *operands,
+        cubin=cubin,
+        digest=hashlib.sha256(cubin).hexdigest(),
+        threads=np.int32(launch.threads),
+        shared_bytes=np.int32(launch.shared_bytes),
+        axis_of_dimension=np.array(launch.axis_of_dimension, np.int32),
+        item_sizes=np.array(launch.item_sizes, np.int32),
+        fixed_extents=np.array(launch.fixed_extents, np.int64),
+        block_extents=np.array(launch.block_extents, np.int64),
+    )
 
 
 class Family(NamedTuple):

@@ -30,3 +30,12 @@ class Dataflow:
 
 def variables(atoms: Iterable[Any]) -> Iterator[core.Var]:
     return (atom for atom in atoms if isinstance(atom, core.Var))
+
+
+def without_dead_equations(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    equations, live = [], set(variables(jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or live.intersection(equation.outvars):
+            equations.append(equation)
+            live.update(variables(equation.invars))
+    return jaxpr.replace(eqns=equations[::-1])

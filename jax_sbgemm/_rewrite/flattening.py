@@ -1,7 +1,8 @@
 """Inlines the calls that only wrap a jaxpr, as XLA will, so that a product sees its neighbours."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend import core
@@ -12,22 +13,71 @@ from jax_sbgemm._primitive import gemm_p
 # Nested calls can hold exponentially many equations, so a longer body stays a call.
 _LONGEST_BODY = 2000
 
-# None stands for the jaxpr itself, which as a value would keep its own entry alive.
-_flattened: weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None] = weakref.WeakKeyDictionary()
+
+class Opened(NamedTuple):
+    """What can take an equation's place."""
+
+    body: core.Jaxpr
+    arguments: Sequence[Any]
+    constants: Sequence[Any] = ()
 
 
-def flatten(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """With its tagged calls inlined, to any depth."""
-    if jaxpr not in _flattened:
-        is_flat = not any(map(inlined_body, jaxpr.eqns))
-        _flattened[jaxpr] = None if is_flat else _inline(jaxpr)
-    return _flattened[jaxpr] or jaxpr
+class Flattener:
+    def __init__(self, open_equation: Callable[[core.JaxprEqn], Opened | None]) -> None:
+        self._open = open_equation
+        # None stands for the jaxpr itself, which as a value would keep its own entry alive.
+        self._flattened = weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None]()
+
+    def flatten(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
+        """With its calls inlined, to any depth."""
+        if jaxpr not in self._flattened:
+            is_flat = not any(map(self.inlined, jaxpr.eqns))
+            self._flattened[jaxpr] = None if is_flat else self._inline(jaxpr)
+        return self._flattened[jaxpr] or jaxpr
+
+    def inlined(self, equation: core.JaxprEqn) -> Opened | None:
+        opened = self._open(equation)
+        return opened if opened and len(self.flatten(opened.body).eqns) <= _LONGEST_BODY else None
+
+    def _inline(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
+        equations, results_of_calls = [], dict[core.Var, Any]()
+        for call in jaxpr.eqns:
+            if not (opened := self.inlined(call)):
+                equations.append(call.replace(invars=_substituted(call.invars, results_of_calls)))
+                continue
+            body = self.flatten(opened.body)
+            # A body may be inlined many times, so each copy gets variables of its own.
+            arguments = _substituted(opened.arguments, results_of_calls)
+            renamed: dict[core.Var, Any] = dict(zip(body.invars, arguments, strict=True))
+            for variable, value in zip(body.constvars, opened.constants, strict=True):
+                renamed[variable] = core.Var(variable.aval)
+                literal = core.Literal(value, variable.aval)
+                equations.append(call.replace([literal], [renamed[variable]], lax.copy_p, {}))
+            for inner in body.eqns:
+                renamed |= {each: core.Var(each.aval) for each in inner.outvars}
+                invars = _substituted(inner.invars, renamed)
+                outvars = [renamed[each] for each in inner.outvars]
+                names = call.source_info.name_stack + inner.source_info.name_stack
+                source = inner.source_info.replace(name_stack=names)
+                equations.append(inner.replace(invars=invars, outvars=outvars, source_info=source))
+            results = _substituted(body.outvars, renamed)
+            results_of_calls.update(zip(call.outvars, results, strict=True))
+        return jaxpr.replace(eqns=equations, outvars=_substituted(jaxpr.outvars, results_of_calls))
+
+
+def _open_call(equation: core.JaxprEqn) -> Opened | None:
+    body = jaxprs.plain_body(equation) if tags.is_tagged(equation) else None
+    return body and Opened(body, equation.invars)
+
+
+_CALLS = Flattener(_open_call)
+flatten = _CALLS.flatten
 
 
 def inlined_body(equation: core.JaxprEqn) -> core.Jaxpr | None:
     """The jaxpr that `flatten` puts in an equation's place, if it does."""
-    body = jaxprs.plain_body(equation) if tags.is_tagged(equation) else None
-    return body if body and len(flatten(body).eqns) <= _LONGEST_BODY else None
+    opened = _CALLS.inlined(equation)
+    return opened.body if opened else None
 
 
 def has_products(jaxpr: core.Jaxpr) -> bool:
@@ -35,27 +85,6 @@ def has_products(jaxpr: core.Jaxpr) -> bool:
     bodies = (flatten(body) for body in map(inlined_body, jaxpr.eqns) if body)
     products = (lax.dot_general_p, gemm_p)
     return any(each.primitive in products for own in (jaxpr, *bodies) for each in own.eqns)
-
-
-def _inline(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    equations, results_of_calls = [], dict[core.Var, Any]()
-    for call in jaxpr.eqns:
-        arguments = _substituted(call.invars, results_of_calls)
-        if not (called := inlined_body(call)):
-            equations.append(call.replace(invars=arguments))
-            continue
-        body = flatten(called)
-        # A body may be inlined many times, so each copy gets variables of its own.
-        renamed: dict[core.Var, Any] = dict(zip(body.invars, arguments, strict=True))
-        for equation in body.eqns:
-            renamed |= {each: core.Var(each.aval) for each in equation.outvars}
-            invars = _substituted(equation.invars, renamed)
-            outvars = [renamed[each] for each in equation.outvars]
-            names = call.source_info.name_stack + equation.source_info.name_stack
-            source = equation.source_info.replace(name_stack=names)
-            equations.append(equation.replace(invars=invars, outvars=outvars, source_info=source))
-        results_of_calls.update(zip(call.outvars, _substituted(body.outvars, renamed), strict=True))
-    return jaxpr.replace(eqns=equations, outvars=_substituted(jaxpr.outvars, results_of_calls))
 
 
 def _substituted(atoms: Any, replacements: dict[core.Var, Any]) -> list[Any]:

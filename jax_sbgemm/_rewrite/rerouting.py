@@ -5,6 +5,7 @@ other. A dot that the planner leaves to XLA is not touched, and neither are its 
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import MutableMapping
 
@@ -13,12 +14,15 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_sbgemm._compat import jaxprs, spmd, tags
+from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._ir import ArrayType, Device, Formula
-from jax_sbgemm._primitive import device_for, gemm_p, pair_p
-from jax_sbgemm._rewrite.dataflow import variables
+from jax_sbgemm._kernels.plan import compile_all
+from jax_sbgemm._primitive import device_for, gemm_p, pair_p, region_p
+from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
 from jax_sbgemm._rewrite.planning import Place, plan_tagged_products
+from jax_sbgemm._rewrite.regions import finding
 from jax_sbgemm._routes import dispatch, machine
 
 _untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKeyDictionary()
@@ -29,9 +33,27 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
     if not any(map(tags.is_tagged, jaxpr.eqns)):
         return jaxpr
     # An export for several platforms would need several plans.
-    if len(module.platforms) == 1 and has_products(jaxpr):
-        jaxpr = _with_calls(flatten(jaxpr), module, place) or jaxpr
+    if len(module.platforms) == 1:
+        jaxpr = _with_regions(jaxpr, module, place)
+        if has_products(jaxpr):
+            jaxpr = _with_calls(flatten(jaxpr), module, place) or jaxpr
     return _untagged(jaxpr)
+
+
+def _with_regions(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
+    """Their kernels are compiled here, while the program can still do without them."""
+    if spmd.is_export(module) or spmd.is_partitioned(module) or not finding.may_have_regions(jaxpr):
+        return jaxpr
+    if not (gpu := finding.usable_gpu(machine.describe(module.platforms[0]))):
+        return jaxpr
+    rewritten, found = finding.with_regions(jaxpr, gpu, place)
+    try:
+        compile_all([each.plan.stub for each in found.values()], gpu)
+    except CudaError as error:
+        message = f"jax_sbgemm goes on without a region, and may be slower: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return jaxpr
+    return rewritten
 
 
 def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
@@ -42,7 +64,7 @@ def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
         else each
         for each in jaxpr.eqns
     ]
-    return tags.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p)
+    return tags.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p, region_p)
 
 
 def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:
@@ -69,14 +91,8 @@ def _with_calls(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> 
                 _rehearse(types(formula), device_of(last, formula))
     if not calls:
         return None
-    # Backwards, to drop the folded equations that nothing reads any more.
-    equations, live = [], set(variables(jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        equation = calls.get(id(equation), equation)
-        if equation.effects or live.intersection(equation.outvars):
-            equations.append(equation)
-            live.update(variables(equation.invars))
-    return jaxpr.replace(eqns=equations[::-1])
+    equations = [calls.get(id(each), each) for each in jaxpr.eqns]
+    return without_dead_equations(jaxpr.replace(eqns=equations))
 
 
 def _call(formula: Formula, replaced: core.JaxprEqn) -> core.JaxprEqn:

@@ -13,7 +13,7 @@ from jax_sbgemm._routes import estimates, partition
 from jax_sbgemm._routes.aliasing import guard_result
 from jax_sbgemm._routes.route import Route, native_refusal
 
-_OLDEST_CAPABILITY = 80  # The first with cp.async and the tensor-core shapes in use.
+OLDEST_CAPABILITY = 80  # The first with cp.async and the tensor-core shapes in use.
 
 
 def best_plan(formulas: Sequence[Formula], gpu: Gpu) -> Plan | None:
@@ -38,8 +38,8 @@ def _refusal(formula: Formula, device: Device) -> str:
         return reason
     gpu = device.gpu
     assert gpu
-    if gpu.capability < _OLDEST_CAPABILITY:
-        return f"it needs sm_{_OLDEST_CAPABILITY} or later, and the GPU is sm_{gpu.capability}"
+    if gpu.capability < OLDEST_CAPABILITY:
+        return f"it needs sm_{OLDEST_CAPABILITY} or later, and the GPU is sm_{gpu.capability}"
     return _kernels.family_of([formula]).refusal([formula], gpu) if formula.has_work else ""
 
 

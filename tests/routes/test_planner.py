@@ -133,7 +133,8 @@ def test_every_live_product_is_listed_after_vmap_and_grad():
 
 
 def test_the_products_that_a_solve_keeps_for_its_derivatives_are_not_listed():
-    solve, arguments = sb.accelerate(jax.numpy.linalg.solve), types("float32", (9, 3, 3), (9, 3, 3))
+    solve = sb.accelerate(jax.numpy.linalg.solve, regions=False)
+    arguments = types("float32", (9, 3, 3), (9, 3, 3))
     assert routes(solve, *arguments) == []
     assert len(routes(jax.grad(lambda a, b: solve(a, b).sum()), *arguments)) == 1
 

@@ -63,6 +63,17 @@ INLINE u32 shuffle_xor(u32 word, int distance) {
   return __shfl_xor_sync(team, word, distance);
 }
 
+// The largest word of an aligned team of `Lanes` threads. The whole warp must call.
+template <int Lanes>
+INLINE u32 reduce_maximum(u32 word) {
+  if constexpr (Lanes == 32) return __reduce_max_sync(~0u, word);
+#pragma unroll
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    word = max(word, __shfl_xor_sync(~0u, word, distance));
+  }
+  return word;
+}
+
 // Byte i of the result is byte (selector >> 4i) & 7 of high:low.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import re
 import subprocess
+import threading
 from pathlib import Path
 
 import jax
@@ -27,6 +28,7 @@ INCLUDES = [f"-I{each}" for each in dict.fromkeys([HERE, *(file.parent for file 
 MEMORY, RACES = "address,undefined", "thread"
 
 _ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
+_ITEM_SIZES["bool"] = 1
 _ENTRY = "void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }\n"
 # Sanitizers need a fixed address space on recent kernels. A stuck barrier ends in the timeout.
 _RUN = "ASAN_OPTIONS=detect_leaks=0 timeout 300 setarch -R"
@@ -41,7 +43,7 @@ def compile_host(*arguments, text=None):
 class EmulatedGpu:
     def __init__(self, folder, shared):
         self.folder, self.shared = folder, shared
-        self.sanitizer = MEMORY
+        self.sanitizer, self._compiling = MEMORY, threading.Lock()
         self.stand_ins = folder / "stand_ins.so"
         files = [HERE / name for name in ("driver.cc", "cublas.cc", "on_cpu.cc")]
         compile_host(
@@ -77,13 +79,16 @@ class EmulatedGpu:
         """What the stand-in driver takes for one: see driver.cc."""
         flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all"]
         program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
-        if not program.exists():
-            draft = self.folder / "draft"
-            source = stub + _ENTRY
-            compile_host(*flags, *INCLUDES, self.block, "-xc++", "-", "-o", draft, text=source)
-            draft.rename(program)
+        with self._compiling:
+            if not program.exists():
+                draft = self.folder / "draft"
+                # NVRTC knows the mathematical functions without a header.
+                source = "#include <math.h>\n" * ("region.cuh" in stub) + stub + _ENTRY
+                compile_host(*flags, *INCLUDES, self.block, "-xc++", "-", "-o", draft, text=source)
+                draft.rename(program)
 
-        axes, results = re.search(r"ArgumentsFor<(\d+)", stub)[1], stub.count("struct D ")
+        axes = re.search(r"ArgumentsFor<(\d+)", stub)[1]
+        results = len(re.findall(r"struct (D|Out\d+|Sum\d+) ", stub))
         buffers = sorted(
             re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
         )

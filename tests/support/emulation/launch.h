@@ -5,7 +5,7 @@
 #include <cstdint>
 
 struct Launch {
-  int64_t blocks, threads, shared_bytes, axes, buffers, results, item_size[16];
+  int64_t blocks, threads, shared_bytes, axes, buffers, results, item_size[128];
 
   int64_t inputs() const { return buffers - results; }
   int64_t words() const { return axes + buffers * (1 + axes); }

@@ -35,6 +35,13 @@ u32 shuffle_xor(u32 word, int distance) {
   return block::exchange({word}, Lanes)[thread_index() % Lanes ^ distance].word[0];
 }
 
+template <int Lanes>
+u32 reduce_maximum(u32 word) {
+  const block::Message* lanes = block::exchange({word}, Lanes);
+  for (int nth = 0; nth < Lanes; ++nth) word = word < lanes[nth].word[0] ? lanes[nth].word[0] : word;
+  return word;
+}
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64{high} << 32 | low;
   u32 result = 0;

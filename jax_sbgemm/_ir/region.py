@@ -1,0 +1,75 @@
+"""A region: the small computation that every problem of a batch goes through.
+
+Its types are one problem's. They keep their rank, with a size of 1 for each batch axis, so the
+axes in a step's parameters are those of JAX's equation.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from jax_sbgemm._ir.formula import ArrayType
+
+FACTORIZATIONS = ("cholesky", "lu", "triangular_solve")
+
+
+class Step(NamedTuple):
+    """Values are numbered: first the region's inputs, then each step's results in turn."""
+
+    name: str  # That of JAX's primitive, or "product", or "constant".
+    operands: tuple[int, ...]
+    results: tuple[ArrayType, ...]
+    params: tuple[tuple[str, Hashable], ...] = ()
+
+
+class Digit(NamedTuple):
+    """Of a problem's or an element's number. It adds `number // unit % extent * stride`."""
+
+    unit: int
+    extent: int
+    stride: int
+
+
+class Strides(NamedTuple):
+    """Where an element of a problem lies in its array."""
+
+    problem: tuple[Digit, ...]
+    element: tuple[Digit, ...]
+
+
+class Port(NamedTuple):
+    """An array in memory, and the value that each problem has of it."""
+
+    value: int
+    type: ArrayType
+    strides: Strides | None = None  # None if whole problems follow one another, or it is shared.
+    total: int = 0  # The size of an array that lacks a batch axis, and otherwise 0.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.type.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.type.dtype.itemsize
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.total) and not self.strides
+
+
+class Region(NamedTuple):
+    inputs: tuple[Port, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Port, ...]
+    sums: tuple[Port, ...] = ()  # Results that are added up over the batch.
+
+    def moved_bytes(self, problems: int) -> int:
+        ports = self.inputs + self.outputs
+        return sum(x.total * x.type.dtype.itemsize or x.nbytes * problems for x in ports)
+
+    @property
+    def types(self) -> list[ArrayType]:
+        """Of every value."""
+        made = (each for step in self.steps for each in step.results)
+        return [*(port.type for port in self.inputs), *made]

@@ -1,0 +1,170 @@
+"""Straight-line code for one lane: numbered scalars, and the shared memory that they pass through.
+
+Equal expressions get one number, and whatever no result needs is dropped at the end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from jax_sbgemm._ir import dtypes
+
+BOOL, INDEX, WORD = np.dtype(bool), np.dtype(np.int32), np.dtype(np.uint32)
+# Longer code would keep the compiler busy for many seconds.
+MOST_LINES = 40_000
+
+
+class TooLong(Exception):
+    pass
+
+
+class Kind(Enum):
+    ARITHMETIC = auto()
+    LOAD = auto()
+    STORE = auto()
+    BARRIER = auto()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A value in shared memory. Each team has its own, `stride` elements after the last's."""
+
+    number: int
+    dtype: np.dtype
+    row: int
+    pitch: int
+    size: int  # With its rows' padding.
+    stride: int
+
+    def address(self, at: np.ndarray) -> np.ndarray:
+        return at // self.row * self.pitch + at % self.row
+
+
+@dataclass(eq=False, slots=True)
+class Scalar:
+    """A line of code. `form` has a pair of braces for each operand."""
+
+    code: "Code"
+    number: int
+    form: str
+    dtype: np.dtype
+    operands: Sequence["Scalar"]
+    instructions: float = 0
+    kind: Kind = Kind.ARITHMETIC
+    buffer: Buffer | None = None
+    constant: Any = None  # Its value, if that is known.
+
+    def __add__(self, other: "Scalar") -> "Scalar":
+        return self._binary("add", other, 2)
+
+    def __sub__(self, other: "Scalar") -> "Scalar":
+        return self._binary("subtract", other, 2)
+
+    def __mul__(self, other: "Scalar") -> "Scalar":
+        """The other factor of a complex number may be real."""
+        return self._binary("multiply", other, 4 if other.dtype == self.dtype else 2)
+
+    def __and__(self, other: "Scalar") -> "Scalar":
+        """Of conditions."""
+        for known, rest in (self, other), (other, self):
+            if known.constant is not None:
+                return rest if known.constant else known
+        return self.code.apply("{} && {}", BOOL, self, other)
+
+    def equals(self, other: "Scalar | int") -> "Scalar":
+        if isinstance(other, int):
+            other = self.code.constant(other, self.dtype)
+        if self.constant is not None and other.constant is not None:
+            return self.code.constant(self.constant == other.constant, BOOL)
+        return self.code.apply("op::equal({}, {})", BOOL, self, other)
+
+    def select(self, if_true: "Scalar", if_false: "Scalar") -> "Scalar":
+        if self.constant is not None or if_true is if_false:
+            return if_true if self.constant else if_false
+        words = count_words(if_true.dtype)
+        return self.code.apply("{} ? {} : {}", if_true.dtype, self, if_true, if_false, cost=words)
+
+    def plus_product(self, x: "Scalar", y: "Scalar", negated: bool = False) -> "Scalar":
+        form = "op::minus_product({}, {}, {})" if negated else "op::plus_product({}, {}, {})"
+        return self.code.apply(form, self.dtype, self, x, y, cost=_cost(self.dtype, 4))
+
+    def conjugated(self, it_is: bool = True) -> "Scalar":
+        if not it_is or self.dtype.kind != "c":
+            return self
+        return self.code.apply("conjugate_if<true>({})", self.dtype, self, cost=0)
+
+    def converted(self, dtype: np.dtype) -> "Scalar":
+        if dtype == self.dtype:
+            return self
+        return self.code.apply(f"op::cast<{dtypes.short_name(dtype)}>({{}})", dtype, self, cost=2)
+
+    def _binary(self, name: str, other: "Scalar", if_complex: int) -> "Scalar":
+        cost = _cost(self.dtype, if_complex)
+        return self.code.apply(f"op::{name}({{}}, {{}})", self.dtype, self, other, cost=cost)
+
+
+class Code:
+    def __init__(self) -> None:
+        self.lines: list[Scalar] = []
+        self._numbered: dict[tuple, Scalar] = {}
+
+    def apply(self, form: str, dtype: np.dtype, *operands: Scalar, cost: float = 1) -> Scalar:
+        """A pure function of its operands. `cost` is in instructions."""
+        key = form, dtype, operands
+        if (scalar := self._numbered.get(key)) is None:
+            scalar = self._numbered[key] = self._append(form, dtype, operands, cost)
+        return scalar
+
+    def constant(self, value: Any, dtype: np.dtype) -> Scalar:
+        """It is spelled as its bits."""
+        array = np.asarray(value).astype(dtype)
+        parts = array.reshape(1).view(f"u{dtype.itemsize // (1 + dtypes.is_complex(dtype))}")
+        bits = ", ".join(f"{part:#x}" for part in parts.tolist())
+        scalar = self.apply(f"op::from_bits<{dtypes.short_name(dtype)}>({bits})", dtype, cost=0)
+        scalar.constant = array.item()
+        return scalar
+
+    def load(self, buffer: Buffer, base: Scalar, offset: int) -> Scalar:
+        form = f"b{buffer.number}[{{}} + {offset}]"
+        return self._append(form, buffer.dtype, (base,), 0, Kind.LOAD, buffer)
+
+    def store(self, buffer: Buffer, base: Scalar, offset: int, value: Scalar, when: Scalar) -> None:
+        if when.constant is not False:
+            form = f"b{buffer.number}[{{1}} + {offset}] = {{2}}"
+            self._append(form, buffer.dtype, (when, base, value), 0, Kind.STORE, buffer)
+
+    def barrier(self) -> None:
+        self._append("synchronize_block()", BOOL, (), 1, Kind.BARRIER)
+
+    def needed_lines(self, results: Sequence[Buffer]) -> list[Scalar]:
+        """Those that lead to what the results hold in the end."""
+        read, used, needed = set(results), set[Scalar](), []
+        for line in reversed(self.lines):
+            is_read = line.kind is Kind.STORE and line.buffer in read
+            if is_read or line in used or line.kind is Kind.BARRIER:
+                needed.append(line)
+                used.update(line.operands)
+                if line.buffer:
+                    read.add(line.buffer)
+        return needed[::-1]
+
+    def _append(self, form: str, dtype: np.dtype, *fields: Any) -> Scalar:
+        if len(self.lines) == MOST_LINES:
+            raise TooLong
+        self.lines.append(line := Scalar(self, len(self.lines), form, dtype, *fields))
+        return line
+
+
+def count_words(dtype: np.dtype) -> int:
+    """The registers that one such scalar takes."""
+    return max(dtype.itemsize // 4, 1)
+
+
+def _cost(dtype: np.dtype, if_complex: int) -> int:
+    """An instruction on 64 bits takes two turns."""
+    if dtype.kind == "c":
+        return if_complex * dtype.itemsize // 8
+    return count_words(dtype)

@@ -1,0 +1,144 @@
+// Moves a block's problems between global and shared memory. The stub has all that lies between.
+#pragma once
+
+#include "layout.cuh"
+#include "scalar.cuh"
+
+// Where an array of the call lies in shared memory. All but the offset count elements.
+struct Port {
+  int buffer, offset;
+  int size, row, pitch;  // Of one problem.
+  int stride;            // From one problem to the next, or 0 if they share the array.
+};
+
+// What a problem's or an element's number adds to an address in global memory.
+template <i64 Unit, i64 Extent, i64 Stride>
+struct Digit {
+  static INLINE i64 of(u32 number) { return number / u32{Unit} % u32{Extent} * Stride; }
+};
+
+template <class... Parts>
+struct Digits {
+  static INLINE i64 of(u32 number) { return (Parts::of(number) + ... + 0); }
+};
+
+template <class Problem, class Element>
+struct Strided {
+  static INLINE i64 of(i64 problem, int element, int) {
+    return Problem::of(problem) + Element::of(element);
+  }
+};
+
+// Whole problems follow one another.
+struct Packed {
+  static INLINE i64 of(i64 problem, int element, int size) { return problem * size + element; }
+};
+
+INLINE bool is_among(int lane, u64 lanes) { return lanes >> lane & 1; }
+
+template <int... Entries>
+INLINE int look_up(int lane) {
+  static constexpr int entries[] = {Entries...};
+  return entries[lane];
+}
+
+// A block's problems, one for each team of `Lanes` threads.
+template <int Lanes, int Threads>
+struct Group {
+  static constexpr int teams = Threads / Lanes;
+  i64 first, problems;
+
+  static INLINE int lane() { return thread_index() % Lanes; }
+  static INLINE int team() { return thread_index() / Lanes; }
+  INLINE bool has_problem() const { return first + team() < problems; }
+
+  template <class T>
+  static INLINE T* buffer(int offset, int stride) {
+    return reinterpret_cast<T*>(shared_memory() + offset) + team() * stride;
+  }
+
+  // A team past the end of the batch repeats the last problem.
+  template <class Array, class Arguments>
+  INLINE void start_loading(const Arguments& arguments) const {
+    each_chunk<Array, true>(arguments, []<int Width>(auto* shared, auto* global) {
+      Fetch<Array::port.stride == 0>::template whole<Width>(shared, global, true);
+    });
+  }
+
+  template <class Array, class Arguments>
+  INLINE void store(const Arguments& arguments) const {
+    each_chunk<Array, false>(arguments, []<int Width>(auto* shared, auto* global) {
+      using Chunk = Pack<typename Array::Element, Width>;
+      *reinterpret_cast<Chunk*>(global) = *reinterpret_cast<Chunk*>(shared);
+    });
+  }
+
+  template <class Array>
+  static INLINE void clear_sums() {
+    using T = typename Array::Element;
+    constexpr Port port = Array::port;
+    T* sums = buffer<T>(port.offset, port.stride);
+    for (int at = lane(); at < port.size; at += Lanes) sums[place<Array>(at)] = T{};
+  }
+
+  // Adds up the teams' sums in their order, as this block's part of the sum over the batch.
+  template <class Array, class Arguments>
+  static INLINE void store_sums(const Arguments& arguments) {
+    using T = typename Array::Element;
+    constexpr Port port = Array::port;
+    T* parts = static_cast<T*>(arguments.buffer[port.buffer].data);
+    for (int at = thread_index(); at < port.size; at += Threads) {
+      const T* sums = buffer<T>(port.offset, 0) + place<Array>(at);
+      T total = sums[0];
+      for (int nth = 1; nth < teams; ++nth) total = op::add(total, sums[nth * port.stride]);
+      parts[i64{block_index()} * port.size + at] = total;
+    }
+  }
+
+ private:
+  // In shared memory, of an element that is numbered through all of the block's problems.
+  template <class Array>
+  static INLINE int place(u32 at) {
+    constexpr Port port = Array::port;
+    constexpr int rows = port.size / port.row;
+    constexpr int gap = port.stride ? port.stride - rows * port.pitch : 0;
+    return at + at / port.row * (port.pitch - port.row) + at / port.size * gap;
+  }
+
+  template <class Array, bool Repeats, class Arguments, class Move>
+  INLINE void each_chunk(const Arguments& arguments, Move move) const {
+    using T = typename Array::Element;
+    constexpr Port port = Array::port;
+    constexpr bool is_shared = port.stride == 0;
+    constexpr int count = port.size * (is_shared ? 1 : teams);
+    constexpr int widest = least<int>(16 / sizeof(T), power_of_two_in(count));
+    constexpr int width = widest * sizeof(T) < 4 ? 1 : widest;
+    T* shared = buffer<T>(port.offset, 0);
+    T* global = static_cast<T*>(arguments.buffer[port.buffer].data);
+
+    const bool is_aligned = reinterpret_cast<u64>(global) % (width * sizeof(T)) == 0;
+    const bool is_full = is_shared || first + teams <= problems;
+    if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
+      if (!is_shared) global += first * port.size;
+#pragma unroll
+      for (int done = 0; done < count; done += Threads * width) {
+        const int at = done + thread_index() * width;
+        if (done + Threads * width <= count || at < count) {
+          move.template operator()<width>(shared + place<Array>(at), global + at);
+        }
+      }
+    } else if (is_shared) {
+#pragma unroll 1
+      for (int at = thread_index(); at < count; at += Threads) {
+        move.template operator()<1>(shared + place<Array>(at), global + at);
+      }
+    } else if (Repeats || has_problem()) {
+      const i64 problem = least(first + team(), problems - 1);
+#pragma unroll 1
+      for (int at = lane(); at < port.size; at += Lanes) {
+        move.template operator()<1>(shared + team() * port.stride + place<Array>(at),
+                                    global + Array::Strides::of(problem, at, port.size));
+      }
+    }
+  }
+};

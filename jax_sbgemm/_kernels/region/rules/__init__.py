@@ -1,0 +1,14 @@
+"""How a team runs each step: `rule(team, step, *operands, **params)` gives its results."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax_sbgemm._kernels.region.rules import elementwise, indexing, linalg, moves, reductions
+
+RULES: dict[str, Callable[..., Any]] = {
+    **elementwise.RULES,
+    **moves.RULES,
+    **reductions.RULES,
+    **indexing.RULES,
+    **linalg.RULES,
+}

@@ -1,0 +1,65 @@
+"""Chooses how many lanes work on a problem."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax_sbgemm import _cache
+from jax_sbgemm._ir import Gpu, dtypes
+from jax_sbgemm._ir.region import FACTORIZATIONS, Region
+from jax_sbgemm._kernels.region.code import TooLong
+from jax_sbgemm._kernels.region.plan import RegionPlan, fixed_sizes, make_plan
+
+LANES = (1, 2, 4, 8, 16, 32, 64)
+# A kernel's parameter has room for so many words.
+_MOST_ARGUMENTS = 512
+# Plans are ranked for one large batch, so that one kernel serves every batch size.
+_LARGE_BATCH = 1 << 20
+_MOST_TERMS_OF_A_LANE = 12_000
+_MOST_BYTES_OF_A_LANE = 640  # Of one value.
+_MOST_REGISTERS = 400  # Some spills are better than a cut.
+_MOST_CANDIDATES = 4
+
+
+@_cache.remembered
+def best_plan(region: Region, gpu: Gpu) -> RegionPlan | None:
+    """None if the region is too large for one kernel."""
+    plans = candidates(region, gpu)
+    return min(plans, key=lambda plan: plan.seconds(_LARGE_BATCH, gpu), default=None)
+
+
+def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
+    buffers, axes = len(region.inputs + region.outputs + region.sums), 2 + len(fixed_sizes(region))
+    # The handler counts the problems in an array that has them all.
+    is_counted = any(not port.total for port in region.inputs + region.outputs)
+    if axes + buffers * (1 + axes) > _MOST_ARGUMENTS or not is_counted:
+        return
+    terms = count_terms(region)
+    largest = max(math.prod(each.shape) * each.dtype.itemsize for each in region.types)
+    fewest = max(terms / _MOST_TERMS_OF_A_LANE, largest / _MOST_BYTES_OF_A_LANE)
+    longest = max(max(each.shape, default=1) for each in region.types)
+    suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
+    for lanes in suitable[:_MOST_CANDIDATES]:
+        with contextlib.suppress(TooLong):
+            plan = make_plan(region, lanes)
+            if plan.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
+                yield plan
+
+
+def count_terms(region: Region) -> float:
+    """Roughly, the real multiply-adds of one problem's products and factorizations."""
+    types, total = region.types, 0.0
+    for step in region.steps:
+        first, *_ = shapes = [types[each].shape for each in step.operands] or [()]
+        result = step.results[0]
+        if step.name == "product":
+            labels: Any = dict(step.params)["labels"]
+            sizes = dict(zip(labels[0] + labels[1], first + shapes[1], strict=True))
+            count: float = math.prod(sizes.values())
+        elif step.name in FACTORIZATIONS:
+            count = math.prod(result.shape) * first[-1] / 2
+        else:
+            continue
+        total += count * (4 if dtypes.is_complex(result.dtype) else 1)
+    return total

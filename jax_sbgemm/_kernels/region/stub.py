@@ -1,0 +1,101 @@
+"""Writes a region's code as CUDA. Only integers and fixed names go in."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from jax_sbgemm._ir import dtypes
+from jax_sbgemm._ir.region import Digit, Port, Region
+from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
+from jax_sbgemm._kernels.region.emitter import Emitted
+
+_KERNEL = """\
+#include "region.cuh"
+using Arguments = ArgumentsFor<{axes}, {buffers}>;
+using Teams = Group<{lanes}, {threads}>;
+{arrays}
+KERNEL({threads}, {blocks}) void sbgemm(const Arguments arguments) {{
+const int lane = Teams::lane();
+{pointers}
+Teams group = {{i64{{block_index()}} * Teams::teams, arguments.extent[0]}};
+{body}
+}}
+"""
+# A block takes several groups in turn, so that few partial sums go to memory.
+_SUMMING = """\
+{clears}
+for (; group.first < group.problems; group.first += arguments.extent[1] * Teams::teams) {{
+{body}
+synchronize_block();
+}}
+{totals}"""
+
+
+def write_stub(
+    region: Region, emitted: Emitted, offsets: Mapping[Buffer, int], **numbers: int
+) -> str:
+    """`numbers` are those that _KERNEL names."""
+    ports = [*region.inputs, *region.outputs, *region.sums]
+    buffers = [*emitted.inputs, *emitted.outputs, *emitted.sums]
+    ins, outs, sums = (
+        [f"{kind}{nth}" for nth in range(len(group))]
+        for kind, group in (("In", region.inputs), ("Out", region.outputs), ("Sum", region.sums))
+    )
+    arrays = (
+        _array(name, nth, port, buffer, offsets[buffer])
+        for nth, (name, port, buffer) in enumerate(
+            zip(ins + outs + sums, ports, buffers, strict=True)
+        )
+    )
+    pointers = (
+        f"auto* b{x.number} = Teams::buffer<{dtypes.short_name(x.dtype)}>({offset}, {x.stride});"
+        for x, offset in offsets.items()
+    )
+    body = "\n".join(
+        [
+            *(f"group.start_loading<{name}>(arguments);" for name in ins),
+            "commit_copies();",
+            "await_copies<0>();",
+            *_statements(emitted.lines),
+            *(f"group.store<{name}>(arguments);" for name in outs),
+        ]
+    )
+    if sums:
+        clears = "\n".join(f"Teams::clear_sums<{name}>();" for name in sums)
+        totals = "\n".join(f"Teams::store_sums<{name}>(arguments);" for name in sums)
+        body = _SUMMING.format(clears=clears, body=body, totals=totals)
+    parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
+    return _KERNEL.format(buffers=len(ports), **parts, **numbers)
+
+
+def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:
+    strides = "Strided<{}, {}>".format(*map(_digits, port.strides)) if port.strides else "Packed"
+    return (
+        f"struct {name} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
+        f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
+        f".offset = {offset}, .size = {port.size}, .row = {buffer.row}, "
+        f".pitch = {buffer.pitch}, .stride = {buffer.stride}}}; }};"
+    )
+
+
+def _digits(digits: Sequence[Digit]) -> str:
+    return f"Digits<{', '.join('Digit<{}, {}, {}>'.format(*each) for each in digits)}>"
+
+
+def _statements(lines: Sequence[Scalar]) -> Iterator[str]:
+    """Neighbouring stores share their condition, so that the compiler can merge them."""
+    names: dict[Scalar, str] = {}
+
+    def condition(line: Scalar) -> Scalar | None:
+        is_conditional = line.kind is Kind.STORE and line.operands[0].constant is None
+        return line.operands[0] if is_conditional else None
+
+    def statement(line: Scalar) -> str:
+        text = line.form.format(*map(names.__getitem__, line.operands))
+        if line.kind in (Kind.STORE, Kind.BARRIER):
+            return f"{text};"
+        names[line] = f"v{len(names)}"
+        return f"const {dtypes.short_name(line.dtype)} {names[line]} = {text};"
+
+    for when, run in itertools.groupby(lines, condition):
+        statements = map(statement, run)
+        yield from (f"if ({names[when]}) {{", *statements, "}") if when else statements

@@ -1,0 +1,210 @@
+"""The lanes that work on one problem, and the values that they read and write.
+
+All lanes run the same code, each on elements of its own. So an index, `at`, is an array that has
+each lane's element number, and it is known when compiling. A team of one lane is a thread: what
+it stores it also keeps, so its values never leave their registers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_sbgemm._ir import ArrayType, ceil_divide
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, Buffer, Code, Scalar
+from jax_sbgemm._kernels.region.lanes import per_lane
+
+CHUNK_BYTES = 16  # What one instruction moves at most.
+
+
+@dataclass(eq=False)
+class Value:
+    """One problem's array. Element `i` is element `table[i]` of its source."""
+
+    source: Buffer | np.ndarray | Callable[[np.ndarray], Scalar]  # An array is a flat constant.
+    table: np.ndarray
+    dtype: np.dtype
+    is_cheap: bool = True  # Whether reading an element again costs no more than a load.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.table.shape
+
+    @property
+    def type(self) -> ArrayType:
+        return ArrayType(self.shape, self.dtype)
+
+    @property
+    def known(self) -> np.ndarray | None:
+        """Its elements, if it is a constant."""
+        return np.asarray(self.source[self.table]) if isinstance(self.source, np.ndarray) else None
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Value":
+        return Value(
+            self.source, np.asarray(move(self.table), order="C"), self.dtype, self.is_cheap
+        )
+
+
+def numbered(shape: Sequence[int]) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=INDEX).reshape(shape)
+
+
+def constant(array: np.ndarray) -> Value:
+    return Value(np.ravel(array), numbered(np.shape(array)), array.dtype)
+
+
+def computed(
+    result: ArrayType, element: Callable[[np.ndarray], Scalar], is_cheap: bool = False
+) -> Value:
+    """Its elements are worked out where they are read."""
+    return Value(element, numbered(result.shape), result.dtype, is_cheap)
+
+
+class Share(NamedTuple):
+    """One element for each lane. A lane that has none left repeats another's, and owns nothing."""
+
+    at: np.ndarray
+    owned: np.ndarray
+
+
+class Team:
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.code = lanes, Code()
+        self.always = self.code.constant(True, BOOL)
+        self._buffers = 0
+        self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
+        self._at_hand: dict[tuple[int, bytes], Scalar] = {}
+        self._sources: list[object] = []  # Kept, so that no other takes their ids.
+        self._last_shares: tuple[int, list[Share]] = 0, []
+
+    def everywhere(self, number: int) -> np.ndarray:
+        """The index of one element that all lanes read."""
+        return np.full(self.lanes, number, INDEX)
+
+    def read(self, value: Value, at: np.ndarray) -> Scalar:
+        source, at = value.source, value.table.reshape(-1)[at]
+        key = id(source), at.tobytes()
+        if (scalar := self._at_hand.get(key)) is None:
+            if isinstance(source, Buffer):
+                scalar = self.load(source, source.address(at))
+            elif isinstance(source, np.ndarray):
+                scalar = self.per_lane(source[at])
+            else:
+                scalar = source(at)
+            self._at_hand[key] = scalar
+            self._sources.append(source)
+        return scalar
+
+    def load(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None = None) -> Scalar:
+        """`shift` is added to the address at run time."""
+        return self.code.load(buffer, *self._address(address, shift))
+
+    def write(
+        self,
+        value: Value,
+        at: np.ndarray,
+        scalar: Scalar,
+        when: Scalar,
+        shift: Scalar | None = None,
+    ) -> None:
+        """To a value from `allocate`. Other lanes see it after the next barrier."""
+        buffer = value.source
+        assert isinstance(buffer, Buffer)
+        if self.lanes == 1 and not shift:
+            # Of several that may write an element, the first needs no condition.
+            key = id(buffer), at.tobytes()
+            scalar = self._at_hand[key] = when.select(scalar, self._at_hand.get(key, scalar))
+            when = self.always
+        self.code.store(buffer, *self._address(buffer.address(at), shift), scalar, when)
+
+    def barrier(self) -> None:
+        """A team forgets what it has read, so as to free its registers."""
+        self.code.barrier()
+        if self.lanes > 1:
+            self._at_hand.clear()
+
+    def allocate(self, result: ArrayType, is_shared: bool = False) -> Value:
+        """Rows and problems of an even number of chunks get one more, against bank conflicts."""
+        size, item = math.prod(result.shape), result.dtype.itemsize
+
+        def padded(count: int) -> int:
+            return count + CHUNK_BYTES // item * (count * item % (2 * CHUNK_BYTES) == 0)
+
+        row = _columns(result.shape) if self.lanes > 1 else size
+        pitch = padded(row) if row < size else row
+        size = size // row * pitch
+        buffer = Buffer(
+            self._buffers, result.dtype, row, pitch, size, padded(size) * (not is_shared)
+        )
+        self._buffers += 1
+        self._sources.append(buffer)
+        return Value(buffer, numbered(result.shape), result.dtype)
+
+    def stored(self, result: ArrayType, shares: list[Share], scalars: Sequence[Scalar]) -> Value:
+        """Stores what the lanes have computed. It may take the place of what they have read."""
+        value = self.allocate(result)
+        self.barrier()
+        for share, scalar in zip(shares, scalars, strict=True):
+            self.write(value, share.at, scalar, self.per_lane(share.owned))
+        self.barrier()
+        for share, scalar in zip(shares, scalars, strict=True):
+            self._at_hand[id(value.source), share.at.tobytes()] = scalar
+        self._last_shares = value.table.size, shares
+        return value
+
+    def copied(self, value: Value) -> Value:
+        """In a buffer of its own. Lanes keep the last value's shares, which are at hand."""
+        size, shares = self._last_shares
+        shares = shares if size == value.table.size else self.share_out(value.type)
+        return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
+
+    def settled(self, value: Value) -> Value:
+        """For a value whose elements will be read more than once."""
+        return value if value.is_cheap or self.lanes == 1 else self.copied(value)
+
+    def per_lane(self, values: np.ndarray) -> Scalar:
+        key = values.dtype, values.tobytes()
+        if key not in self._per_lane:
+            self._per_lane[key] = per_lane(self.code, values)
+        return self._per_lane[key]
+
+    def share_out(self, result: ArrayType, is_product: bool = False) -> list[Share]:
+        """Gives each lane a tile. A product wants it square, so as to load less of its factors."""
+        columns = _columns(result.shape)
+        rows = math.prod(result.shape) // columns
+
+        def work(row_lanes: int) -> float:
+            tile = ceil_divide(rows, row_lanes), ceil_divide(columns, self.lanes // row_lanes)
+            return math.prod(tile) + 0.75 * is_product * sum(tile)
+
+        row_lanes = min((self.lanes >> shift for shift in range(self.lanes.bit_length())), key=work)
+        return [
+            Share(i.at * columns + j.at, i.owned & j.owned)
+            for i in self.rows(rows, row_lanes)
+            for j in self.columns(columns, self.lanes // row_lanes, result.dtype)
+        ]
+
+    def rows(self, count: int, lanes: int) -> list[Share]:
+        """Dealt out in turn to so many lanes, by the high bits of their numbers."""
+        own = np.arange(self.lanes, dtype=INDEX) // (self.lanes // lanes)
+        rows = (own + first for first in range(0, count, lanes))
+        return [Share(np.minimum(each, count - 1), each < count) for each in rows]
+
+    def columns(self, count: int, lanes: int, dtype: np.dtype) -> list[Share]:
+        """Dealt out a chunk at a time to so many lanes, by the low bits of their numbers."""
+        own, tile = np.arange(self.lanes, dtype=INDEX) % lanes, ceil_divide(count, lanes)
+        width = math.gcd(tile, CHUNK_BYTES // dtype.itemsize)
+        columns = ((nth // width * lanes + own) * width + nth % width for nth in range(tile))
+        return [Share(np.where(j < count, j, j % width), j < count) for j in columns]
+
+    def _address(self, address: np.ndarray, shift: Scalar | None) -> tuple[Scalar, int]:
+        """As a register, which many accesses share, and an offset from it."""
+        offset = min(address.tolist())
+        base = self.per_lane(address - offset)
+        return base + shift if shift else base, offset
+
+
+def _columns(shape: Sequence[int]) -> int:
+    return next((size for size in reversed(shape) if size > 1), 1)

@@ -1,0 +1,31 @@
+"""The equation that stands for a region. It is made while lowering, so it needs no other rule."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jax_sbgemm._compat import spmd
+from jax_sbgemm._ir import Device, Gpu
+from jax_sbgemm._kernels.region.plan import RegionPlan
+from jax_sbgemm._routes.aliasing import guard_result
+
+region_p = core.Primitive("sbgemm_region")
+region_p.multiple_results = True
+
+
+def compute(
+    *operands: jax.Array, plan: RegionPlan, problems: int, gpu: Gpu, shapes: Sequence[Sequence[int]]
+) -> list[jax.Array]:
+    results = [guard_result(x, Device("cuda", gpu)) for x in plan.call(operands, problems, gpu)]
+    first_sum = len(plan.region.outputs)
+    results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
+    return [*map(lax.reshape, results, shapes)]
+
+
+def lower(ctx: spmd.RuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
+    with spmd.without_mesh(), jax.enable_x64():
+        return mlir.lower_fun(compute)(spmd.with_plain_operands(ctx), *operands, **params)

@@ -1,0 +1,87 @@
+"""Where regions start, and the least time that their equations would take without them."""
+
+import math
+from collections.abc import Hashable
+
+from jax.extend import core
+
+from jax_sbgemm._ir import Gpu
+from jax_sbgemm._ir.geometry import find_geometry
+from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._kernels import calibration
+from jax_sbgemm._rewrite.dataflow import variables
+from jax_sbgemm._rewrite.dots import types
+from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE, formula_of
+from jax_sbgemm._rewrite.regions.graph import Graph, count_bytes
+from jax_sbgemm._rewrite.regions.growth import VIEWS, Members
+
+
+def is_seed(graph: Graph, nth: int) -> bool:
+    """Whether it is a launch of its own, unlike a product with a vector, which XLA fuses."""
+    operation = graph.operation(nth)
+    if operation and operation.name == "product":
+        return min(find_geometry(types(formula_of(graph.equations[nth]))).mnk) > 1
+    return bool(operation and operation.name in FACTORIZATIONS)
+
+
+def batches(graph: Graph, seed: int) -> list[list[Hashable]]:
+    """Its labels that may be the batch: the long ones, or those of all its arrays too."""
+    equation, operation = graph.equations[seed], graph.operation(seed)
+    assert operation
+    arrays = zip(operation.labels, (*equation.invars, *equation.outvars), strict=True)
+    sizes = {x: n for own, each in arrays for x, n in zip(own, each.aval.shape, strict=True)}
+    operands, kept = operation.labels[: len(equation.invars)], operation.labels[-1]
+    long = [x for x in sizes if x is not None and sizes[x] > LONGEST_SIDE]
+    if not set(long) <= set(kept):
+        return []
+    wide = [x for x in kept if x is not None and (x in long or all(x in own for own in operands))]
+    narrow = [x for x in wide if x in long]
+    choices = [wide, narrow] if narrow and narrow != wide else [wide]
+    return [
+        batch
+        for batch in choices
+        if any(set(batch) <= set(own) for own in operands)
+        and math.prod(sizes[x] for x in batch) < 1 << 31
+    ]
+
+
+def least_seconds(graph: Graph, seed: int, gpu: Gpu) -> float:
+    equation, operation = graph.equations[seed], graph.operation(seed)
+    assert operation
+    moved = sum(dict(_stored(graph, each) for each in variables(equation.invars)).values())
+    floor = (moved + sum(map(count_bytes, equation.outvars))) / gpu.bandwidth
+    if operation.name == "product":
+        return calibration.HOST_LAUNCH + floor
+    is_batched = math.prod(equation.invars[0].aval.shape[:-2]) > 1
+    return calibration.SOLVER_CALL + floor * calibration.SOLVER_TRAFFIC[is_batched]
+
+
+def wall_bytes(graph: Graph, members: Members) -> int:
+    """What XLA must write for a region, or read from it, and would have fused without it."""
+
+    def is_fused(nth: int) -> bool:
+        return nth < len(graph.equations) and bool(graph.operation(nth)) and not is_seed(graph, nth)
+
+    crossing = set[core.Var]()
+    for nth in filter(is_fused, members):
+        equation = members[nth].equation
+        for variable in variables(equation.invars):
+            maker = graph.makers.get(variable, len(graph.equations))
+            operation = is_fused(maker) and graph.operation(maker)
+            if maker not in members and operation and operation.name not in VIEWS:
+                crossing.add(variable)
+        for variable in equation.outvars:
+            if any(is_fused(x) for x in graph.readers[variable] if x not in members):
+                crossing.add(variable)
+    return sum(map(count_bytes, crossing))
+
+
+def _stored(graph: Graph, variable: core.Var) -> tuple[int, int]:
+    """The `id` of the array behind a view, which a product folds, and the bytes read of it."""
+    size, source = count_bytes(variable), variable
+    while isinstance(source, core.Var) and source in graph.makers:
+        operation = graph.operation(graph.makers[source])
+        if not operation or operation.name not in VIEWS or operation.name == "slice":
+            break
+        source = graph.equations[graph.makers[source]].invars[0]
+    return id(source), min(size, count_bytes(source))

@@ -1,0 +1,124 @@
+"""Takes the regions that pay, one after another. Lowering and `explain` both come here."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jax_sbgemm._compat import tags
+from jax_sbgemm._ir import Device, Gpu
+from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
+from jax_sbgemm._kernels.region.plan import RegionPlan
+from jax_sbgemm._kernels.region.search import best_plan
+from jax_sbgemm._primitive import region_p
+from jax_sbgemm._rewrite.dataflow import without_dead_equations
+from jax_sbgemm._rewrite.planning import Place
+from jax_sbgemm._rewrite.regions import alternative, opening
+from jax_sbgemm._rewrite.regions.description import Description, describe
+from jax_sbgemm._rewrite.regions.graph import Graph
+from jax_sbgemm._rewrite.regions.growth import Growth, Members, first_part
+from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
+
+# The estimates are rough. A lone product has routes that are tuned for it, and fold much around it.
+_LEAST_LEAD, _LEAST_LEAD_OF_A_PRODUCT = 1.1, 1.3
+
+
+class Found(NamedTuple):
+    plan: RegionPlan
+    problems: int
+    members: Members
+    description: Description
+    saved_seconds: float
+    ends: list[str]  # The equations next to it, and why each is not in it.
+
+
+def usable_gpu(device: Device) -> Gpu | None:
+    """None where there are no regions."""
+    gpu, is_lost = device.gpu, "kernel" in dict(device.unavailable)
+    is_usable = device.platform == "cuda" and not device.partition and not is_lost
+    return gpu if gpu and is_usable and gpu.capability >= OLDEST_CAPABILITY else None
+
+
+def may_have_regions(jaxpr: core.Jaxpr) -> bool:
+    """A quick test, which needs no GPU."""
+    names = (*FACTORIZATIONS, "dot_general", "sbgemm")
+    equations = opening.flatten(jaxpr).eqns
+    return any(each.primitive.name in names and tags.allows_regions(each) for each in equations)
+
+
+def with_regions(jaxpr: core.Jaxpr, gpu: Gpu, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
+    """The very same jaxpr if it has none. Regions are listed by the `id` of their parameters."""
+    graph = Graph(flat := without_dead_equations(opening.flatten(jaxpr)))
+    found: dict[int, Found] = {}
+    seeds = [each for nth, each in enumerate(flat.eqns) if alternative.is_seed(graph, nth)]
+    # A loop that waits for its launches can get slower from any change to its step.
+    if place is Place.LOOP and all(each.primitive.name not in FACTORIZATIONS for each in seeds):
+        seconds = (alternative.least_seconds(graph, graph.makers[x.outvars[0]], gpu) for x in seeds)
+        seeds *= sum(seconds) >= SLOWEST_SCAN_STEP
+    for seed in seeds:
+        nth = graph.makers.get(seed.outvars[0])
+        if nth is None or graph.equations[nth] is not seed:
+            continue
+        grown = (_grow(graph, nth, batch, gpu) for batch in alternative.batches(graph, nth))
+        if best := max(filter(None, grown), key=lambda x: x.saved_seconds, default=None):
+            call = _call(best, seed, gpu)
+            found[id(call.params)] = best
+            graph = Graph(flat := _replaced(flat, graph, best.members, call))
+    return (without_dead_equations(flat), found) if found else (jaxpr, {})
+
+
+def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found | None:
+    """As large as fits and pays."""
+    growth = Growth(graph, seed, batch)
+    members = growth.members()
+    while seed in members:
+        result, placement = members[seed].results[0]
+        extents = [int(result.aval.shape[axis]) for axis in placement]  # type: ignore[attr-defined]
+        description, problems = (
+            describe(graph, members, growth.copies(members), extents),
+            math.prod(extents),
+        )
+        seeds = [nth for nth in members if alternative.is_seed(graph, nth)]
+        is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
+        apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)
+        apart -= alternative.wall_bytes(graph, members) / gpu.bandwidth
+        limit = apart / (_LEAST_LEAD_OF_A_PRODUCT if is_lone else _LEAST_LEAD)
+        region = description.region
+        # Planning takes long, so first see whether a kernel at the floor would pay.
+        is_hopeful = region.moved_bytes(problems) / gpu.bandwidth + HOST_LAUNCH < limit
+        plan = best_plan(region, gpu) if is_hopeful else None
+        if plan and (seconds := plan.seconds(problems, gpu)) < limit:
+            ends = _ends(graph, members, growth.obstacles)
+            return Found(plan, problems, members, description, apart - seconds, ends)
+        if is_lone:
+            break
+        part = growth.trimmed(first_part(graph, members, seed))
+        growth.obstacles |= dict.fromkeys(members.keys() - part, "more would not fit, or not pay")
+        members = part
+    return None
+
+
+def _ends(graph: Graph, members: Members, obstacles: dict[int, str]) -> list[str]:
+    beside = {x for nth in members for x in (*graph.makers_of(nth), *graph.readers_of(nth))}
+    stopped = sorted((beside - members.keys()) & obstacles.keys())
+    return [*dict.fromkeys(f"{graph.equations[x].primitive.name}: {obstacles[x]}" for x in stopped)]
+
+
+def _call(found: Found, seed: Any, gpu: Gpu) -> core.JaxprEqn:
+    _, operands, results = found.description
+    shapes = tuple(each.aval.shape for each in results)  # type: ignore[attr-defined]
+    params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "shapes": shapes}
+    return seed.replace(primitive=region_p, invars=operands, outvars=results, params=params)
+
+
+def _replaced(jaxpr: core.Jaxpr, graph: Graph, members: Members, call: core.JaxprEqn) -> core.Jaxpr:
+    """What came between the members goes before the call, unless it depends on one."""
+    before, after, waiting, last = list[Any](), list[Any](), set(members), max(members)
+    for nth, equation in enumerate(graph.equations):
+        if nth > last or not waiting.isdisjoint(graph.predecessors(nth)):
+            waiting.add(nth)
+        if nth not in members:
+            (after if nth in waiting else before).append(equation)
+    return jaxpr.replace(eqns=[*before, call, *after])

@@ -1,0 +1,101 @@
+"""A flat jaxpr's equations, by number, as a region's growth sees them."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jax_sbgemm._rewrite.dataflow import variables
+from jax_sbgemm._rewrite.regions.axes import Operation, operation_of
+
+# For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
+Placement = tuple[int | None, ...]
+
+
+class Member(NamedTuple):
+    """An equation in a region."""
+
+    equation: Any
+    operation: Operation
+    placements: dict[int, Placement]  # By the place of an array among its operands and results.
+
+    @classmethod
+    def of(cls, equation: Any, operation: Operation, batch: Sequence[Hashable]) -> "Member":
+        """`batch` has the operation's label for each batch axis."""
+        labels = enumerate(map(list, operation.labels))
+        placements = {
+            nth: tuple(x.index(b) if b in x else None for b in batch) for nth, x in labels
+        }
+        return cls(equation, operation, placements)
+
+    @property
+    def operands(self) -> list[tuple[Any, Placement]]:
+        return [(atom, self.placements[nth]) for nth, atom in enumerate(self.equation.invars)]
+
+    @property
+    def results(self) -> list[tuple[core.Var, Placement]]:
+        results = enumerate(self.equation.outvars, len(self.equation.invars))
+        return [(variable, self.placements[nth]) for nth, variable in results]
+
+    @property
+    def lacks_batch(self) -> bool:
+        """Whether it is a constant, or a sum over the batch."""
+        return None in self.results[0][1]
+
+    @property
+    def is_sum(self) -> bool:
+        return self.lacks_batch and any(None not in each for _, each in self.operands)
+
+
+class Graph:
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        self.equations: Sequence[Any] = jaxpr.eqns
+        self.operation = functools.cache(lambda nth: operation_of(self.equations[nth]))
+        self.makers = {x: nth for nth, each in enumerate(jaxpr.eqns) for x in each.outvars}
+        # The jaxpr's caller reads last.
+        self.readers: dict[core.Var, list[int]] = defaultdict(list)
+        for nth, atoms in enumerate([*(each.invars for each in jaxpr.eqns), jaxpr.outvars]):
+            for variable in dict.fromkeys(variables(atoms)):
+                self.readers[variable].append(nth)
+        with_effects = [nth for nth, each in enumerate(jaxpr.eqns) if each.effects]
+        self._earlier_effect = {after: before for before, after in itertools.pairwise(with_effects)}
+        self._constants = set[int]()
+        for nth, each in enumerate(jaxpr.eqns):
+            makers = (self.makers.get(x) for x in variables(each.invars))
+            if self._constants.issuperset(makers) and self.operation(nth):
+                self._constants.add(nth)
+
+    def is_constant(self, nth: int) -> bool:
+        return nth in self._constants
+
+    def predecessors(self, nth: int) -> list[int]:
+        """What must run before it. Effects keep their order."""
+        earlier = self._earlier_effect.get(nth)
+        return self.makers_of(nth) + ([] if earlier is None else [earlier])
+
+    def makers_of(self, nth: int) -> list[int]:
+        """Of an equation's operands."""
+        operands = variables(self.equations[nth].invars)
+        return [self.makers[each] for each in operands if each in self.makers]
+
+    def readers_of(self, nth: int) -> list[int]:
+        return [reader for each in self.equations[nth].outvars for reader in self.readers[each]]
+
+
+def problem_shape(atom: Any, placement: Placement) -> tuple[int, ...]:
+    return tuple(1 if axis in placement else int(x) for axis, x in enumerate(atom.aval.shape))
+
+
+def is_packed(atom: Any, placement: Placement) -> bool:
+    """Whether it has the whole batch, and whole problems follow one another."""
+    long_axes = [axis for axis, size in enumerate(atom.aval.shape) if size > 1]
+    batch = [axis for axis in placement if axis in long_axes]
+    return None not in placement and batch == long_axes[: len(batch)]
+
+
+def count_bytes(atom: Any) -> int:
+    return math.prod(atom.aval.shape) * atom.aval.dtype.itemsize

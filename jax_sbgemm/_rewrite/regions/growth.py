@@ -1,0 +1,201 @@
+"""Grows a region from a product, a factorization or a solve."""
+
+import collections
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jax_sbgemm._ir import dtypes
+from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._rewrite.dataflow import variables
+from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
+from jax_sbgemm._rewrite.regions.graph import Graph, Member, count_bytes, is_packed, problem_shape
+
+Members = dict[int, Member]
+
+VIEWS = ("reshape", "transpose", "broadcast_in_dim", "slice", "rev")
+_MOST_ELEMENTS = 2 * LONGEST_SIDE**2  # Of one problem's array.
+_MOST_MATRICES = 4  # That a problem factors in one step. It takes them in turn.
+
+
+class Growth:
+    """`batch` has the seed's label for each batch axis."""
+
+    def __init__(self, graph: Graph, seed: int, batch: Sequence[Hashable]) -> None:
+        self._graph, self._seed, self._rank = graph, seed, len(batch)
+        self._reached: Members = {}
+        self._views: Members = {}  # Of arrays made outside. They stay there too, as they are free.
+        self.obstacles: dict[int, str] = {}
+        self._flood(batch)
+
+    def members(self) -> Members:
+        """The most that can run as one equation, in order, less its views and constants."""
+        members = {x: self._reached[x] for x in sorted(self._reached) if x not in self._views}
+        if self._seed not in members:
+            return {}
+        levels = self._levels(members)
+        kept = {nth for nth in members if levels[nth] == levels[self._seed]}
+        for nth in reversed(members):
+            if not members[nth].is_sum and kept.issuperset(self._graph.readers_of(nth)):
+                kept.add(nth)
+        reason = "it is also reached through something outside"
+        self.obstacles |= dict.fromkeys(members.keys() - kept, reason)
+        return self.trimmed({nth: members[nth] for nth in members if nth in kept})
+
+    def trimmed(self, members: Members) -> Members:
+        """Without last moves that would only add to what is written, or scatter it."""
+        graph, members = self._graph, dict(members)
+        for nth, member in reversed([*members.items()]):
+            if member.operation.name in (*VIEWS, "pad", "tile") and members.keys().isdisjoint(
+                graph.readers_of(nth)
+            ):
+                (source, before), (result, after) = member.operands[0], member.results[0]
+                is_written = any(
+                    x not in members for y in variables([source]) for x in graph.readers[y]
+                )
+                scatters = is_packed(source, before) and not is_packed(result, after)
+                if is_written or scatters or count_bytes(result) > count_bytes(source):
+                    del members[nth]
+        return members
+
+    def copies(self, members: Members) -> Members:
+        """The views and the constants that they need."""
+        graph, copies, waiting = self._graph, Members(), list(members)
+        while waiting:
+            for nth in graph.makers_of(waiting.pop()):
+                if nth not in members and nth not in copies and (copy := self._copy_of(nth)):
+                    copies[nth] = copy
+                    waiting.append(nth)
+        return copies
+
+    def _copy_of(self, nth: int) -> Member | None:
+        if nth in self._views:
+            return self._views[nth] if self._is_read_well(self._views[nth]) else None
+        if nth in self._reached or not self._graph.is_constant(nth):
+            return None
+        operation = self._graph.operation(nth)
+        assert operation
+        member = Member.of(self._graph.equations[nth], operation, [object()] * self._rank)
+        # A reader may take a small constant's axis for a part of the batch.
+        placements = (
+            placement
+            for reader in self._graph.readers_of(nth)
+            if reader in self._reached
+            for atom, placement in self._reached[reader].operands
+            if any(atom is result for result in member.equation.outvars)
+        )
+        is_whole = all(axis is None for each in placements for axis in each)
+        return member if is_whole and _is_small(member) else None
+
+    def _is_read_well(self, view: Member) -> bool:
+        """A region loads whole problems, so it leaves a slice of a small part of them to XLA."""
+        if view.operation.name != "slice":
+            return True
+        source, placement = view.operands[0]
+        readers = (self._reached.get(nth) for nth in self._graph.readers[source])
+        read = sum(count_bytes(each.results[0][0]) for each in readers if each)
+        return is_packed(source, placement) and 2 * read >= count_bytes(source)
+
+    def _flood(self, batch: Sequence[Hashable]) -> None:
+        """Reaches all that is joined to the seed by arrays with the whole batch."""
+        graph, waiting = self._graph, collections.deque([(self._seed, batch)])
+        while waiting:
+            nth, batch = waiting.popleft()
+            if nth in self._reached or not (member := self._admitted(nth, batch)):
+                continue
+            self._reached[nth] = member
+            for atom, placement in member.operands + member.results:
+                if isinstance(atom, core.Var) and None not in placement:
+                    waiting += self._neighbours(atom, placement)
+        for nth, member in sorted(self._reached.items()):
+            inside = (
+                x for x in graph.makers_of(nth) if x in self._reached and x not in self._views
+            )
+            is_view = member.operation.name in VIEWS and not any(True for _ in inside)
+            if is_view or (graph.is_constant(nth) and not member.lacks_batch):
+                self._views[nth] = member
+
+    def _neighbours(
+        self, variable: core.Var, placement: Any
+    ) -> Iterator[tuple[int, Sequence[Hashable]]]:
+        """Its maker and its readers, each with its own labels for the batch."""
+        graph = self._graph
+        for nth in (graph.makers.get(variable, -1), *graph.readers[variable]):
+            if not 0 <= nth < len(graph.equations) or nth in self._reached:
+                continue
+            if not (operation := graph.operation(nth)):
+                self.obstacles[nth] = "regions do not take it"
+                continue
+            arrays = (*graph.equations[nth].invars, *graph.equations[nth].outvars)
+            labels = next(x for x, y in zip(operation.labels, arrays, strict=True) if y is variable)
+            yield nth, [labels[axis] for axis in placement]
+
+    def _admitted(self, nth: int, batch: Sequence[Hashable]) -> Member | None:
+        operation = self._graph.operation(nth)
+        assert operation
+        member = Member.of(self._graph.equations[nth], operation, batch)
+        result, placement = member.results[0]
+        can_sum = placement.count(None) == self._rank and not dtypes.is_half(result.aval.dtype)  # type: ignore[attr-defined]
+        if None in batch or (member.lacks_batch and not (member.is_sum and can_sum)):
+            self.obstacles[nth] = "it mixes problems"
+        elif not _is_small(member):
+            self.obstacles[nth] = "its arrays are too large"
+        elif not self._agrees(nth, member):
+            self.obstacles[nth] = "it takes other axes for the batch"
+        else:
+            return member
+        return None
+
+    def _agrees(self, nth: int, member: Member) -> bool:
+        """With its neighbours, on the arrays between them. A sum is read only outside."""
+        graph, reached = self._graph, self._reached
+        makers = [(reached[x], member) for x in graph.makers_of(nth) if x in reached]
+        readers = [(member, reached[x]) for x in graph.readers_of(nth) if x in reached]
+        return all(
+            made == read or maker.is_sum
+            for maker, reader in makers + readers
+            for result, made in maker.results
+            for operand, read in reader.operands
+            if operand is result
+        )
+
+    def _levels(self, members: Members) -> dict[int, int]:
+        """How often a path to each equation leaves the members. No cycle forms within one level."""
+        levels: dict[int, int] = {}
+        for nth in range(min(members), max(members) + 1):
+            levels[nth] = max(
+                (
+                    levels[x] + (x in members and (nth not in members or members[x].is_sum))
+                    for x in self._graph.predecessors(nth)
+                    if x in levels
+                ),
+                default=0,
+            )
+        return levels
+
+
+def _is_small(member: Member) -> bool:
+    shapes = (problem_shape(*each) for each in member.operands + member.results)
+    is_factored = member.operation.name in FACTORIZATIONS
+    matrices = math.prod(problem_shape(*member.operands[0])[:-2]) if is_factored else 1
+    return max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
+
+
+def first_part(graph: Graph, members: Members, seed: int) -> Members:
+    """From about a third to three quarters of them, cut where least data crosses."""
+    order, crossing, bytes_after = list(members), 0, {}
+    freed: dict[int, int] = collections.defaultdict(int)
+    for count, nth in enumerate(order, 1):
+        for variable in variables(members[nth].equation.outvars):
+            if readers := [each for each in graph.readers[variable] if each in members]:
+                crossing += count_bytes(variable)
+                freed[readers[-1]] += count_bytes(variable)
+        bytes_after[count] = crossing = crossing - freed[nth]
+    fewest = max(order.index(seed) + 1, len(order) // 3)
+    counts = range(max(len(order) * 3 // 4, fewest), fewest - 1, -1)
+    count = min(counts, key=bytes_after.__getitem__)
+    if count == len(order):
+        return {nth: members[nth] for nth in order[(len(order) + 1) // 2 :]}
+    return {nth: members[nth] for nth in order[:count]}

@@ -1,0 +1,257 @@
+"""Which equations become regions, where there are none, and what `explain` says of them."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import lineax
+import numpy as np
+import oracle
+import pytest
+import random_regions
+import region_forcing
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from region_forcing import on_cpu, run
+
+import jax_sbgemm as sb
+from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._cuda.runtime import KERNEL_TARGET
+from jax_sbgemm._kernels import compiler
+
+LARGE = 100_000
+
+
+def kalman(mean, covariance, dynamics, seen):
+    h = dynamics[:, : seen.shape[1]]
+    covariance = dynamics @ covariance @ dynamics.mT
+    spread = h @ covariance @ h.mT + jnp.eye(seen.shape[1], dtype=h.dtype)[None]
+    gain = jsl.cho_solve((jnp.linalg.cholesky(spread), True), h @ covariance).mT
+    mean += jnp.matvec(gain, seen - jnp.matvec(h, mean))
+    return mean, covariance - gain @ spread @ gain.mT
+
+
+def kalman_shapes(batch, n):
+    return [(batch, n), (batch, n, n), (batch, n, n), (batch, n // 2)]
+
+
+def sandwich(f, p):
+    return f @ p @ f.mT
+
+
+def plans_of(f, *shapes, dtype="float32", target="sm_90", regions=True):
+    types = (jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    return sb.explain(sb.accelerate(f, regions), target)(*types)
+
+
+def count_regions(plans):
+    return str(plans).count("Region ")
+
+
+def assert_close(results, expected, tolerance=1e-11):
+    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        np.testing.assert_allclose(
+            result, wanted, rtol=0, atol=tolerance * abs(wanted).max(), equal_nan=False
+        )
+
+
+def squared(f):
+    return lambda *xs: sum((y * y).sum() for y in jax.tree.leaves(f(*xs)))
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (kalman, kalman_shapes(LARGE, 6)),
+        (kalman, kalman_shapes(1, 4)),
+        (jax.grad(squared(kalman), (0, 1, 2)), kalman_shapes(LARGE, 4)),
+        (jax.grad(squared(sandwich)), [(5, 5), (LARGE, 5, 5)]),
+        (sandwich, [(300, 400, 9, 9)] * 2),
+        (jnp.linalg.inv, [(LARGE, 3, 3)]),
+        (jax.grad(lambda a: jnp.linalg.det(a).sum()), [(LARGE, 4, 4)]),
+        (jnp.linalg.cholesky, [(LARGE, 33, 33)]),
+        (jsl.expm, [(LARGE, 3, 3)]),
+    ],
+)
+def test_a_whole_expression_is_one_region(f, shapes):
+    with jax.numpy_rank_promotion("allow"):
+        plans = plans_of(f, *shapes)
+    assert count_regions(plans) == 1
+    assert {(plan.route, plan.reason[:11]) for plan in plans} == {("kernel", "in region 1")}
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes", "options"),
+    [
+        (jnp.linalg.inv, [(LARGE, 3, 3)], {"regions": False}),
+        (sb.accelerate(jnp.linalg.inv, regions=False), [(LARGE, 3, 3)], {}),
+        (jnp.linalg.inv, [(LARGE, 3, 3)], {"target": "cpu"}),
+        (jnp.linalg.cholesky, [(LARGE, 65, 65)], {}),
+        (jnp.linalg.inv, [(0, 3, 3)], {}),
+        (lambda a, b: a @ b + a, [(LARGE, 8, 8)] * 2, {}),
+        (lambda a, v: jnp.matvec(a, jnp.sin(v)), [(LARGE, 8, 8), (LARGE, 8)], {}),
+        (sandwich, [(LARGE, 64, 64)] * 2, {"dtype": "bfloat16"}),
+        (lambda a: sb.matmul(sb.matmul(a, a, route="xla"), a, route="xla"), [(LARGE, 3, 3)], {}),
+    ],
+)
+def test_there_is_none(f, shapes, options):
+    assert count_regions(plans_of(f, *shapes, **options)) == 0
+
+
+def test_only_accelerate_makes_regions():
+    a = jax.ShapeDtypeStruct((LARGE, 3, 3), "float32")
+
+    def chain(a):
+        return sb.einsum("bij,bjk,bkl->bil", a, a, a)
+
+    assert count_regions(sb.explain(chain, "sm_90")(a)) == 0
+    assert count_regions(sb.explain(sb.accelerate(chain), "sm_90")(a)) == 1
+
+
+@pytest.mark.parametrize("f", [sandwich, jax.tree_util.Partial(sandwich)])
+def test_the_option_survives_pickling(f):
+    a = jax.ShapeDtypeStruct((LARGE, 3, 3), "float32")
+    for regions in (False, True):
+        copy = pickle.loads(pickle.dumps(sb.accelerate(f, regions=regions)))
+        assert count_regions(sb.explain(copy, "sm_90")(a, a)) == regions
+    with pytest.raises(TypeError, match="regions must be True or False, got 'no'"):
+        sb.accelerate(f, regions="no")
+
+
+def test_explain_says_what_a_region_holds_and_why_it_ends():
+    def f(a):
+        b = jnp.linalg.cholesky(a) @ a
+        return jnp.linalg.eigvalsh(b), jnp.roll(b, 1, 0), b @ b - lax.optimization_barrier(b)
+
+    plans = plans_of(f, (LARGE, 3, 3))
+    text = " ".join(str(plans).split())
+    assert [plan.reason for plan in plans] == [
+        "in region 1, which is one kernel with a thread to a problem"
+    ] * 2
+    for part in ("100,000 problems", "2 product", "1 cholesky", "eigh: regions do not take it"):
+        assert part in text
+        assert part in plans._repr_html_()
+    assert "slice: it mixes problems" in text
+    assert "sub: it is also reached through something outside" in text
+
+
+def test_a_long_chain_is_cut_and_every_product_keeps_its_plan():
+    def chain(a, b):
+        for _ in range(40):
+            a = a @ b
+        return a
+
+    plans = plans_of(chain, *[(LARGE, 24, 24)] * 2, dtype="complex64")
+    assert len(plans) == 40
+    assert count_regions(plans) != 1
+
+
+@pytest.mark.parametrize("number", range(10))
+def test_random_programs(number, planned_for_gpu):
+    random_regions.draw(0, number, sizes=[2, 3, 4]).check()
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_kalman_step_and_its_gradient(lanes, planned_for_gpu):
+    arguments = [oracle.random(x, "float64", seed) for seed, x in enumerate(kalman_shapes(70, 4))]
+    arguments[1] = arguments[1] @ arguments[1].mT
+    f = jax.value_and_grad(squared(kalman), (0, 1, 2))
+    assert_close(run(f, *arguments, lanes=lanes, holds=["cholesky"]), on_cpu(f, *arguments), 1e-9)
+
+
+def test_expm(planned_for_gpu):
+    a = (
+        oracle.random((40, 2, 2), "complex64")
+        * np.geomspace(0.01, 20, 40, dtype="float32")[:, None, None]
+    )
+    result, expected = run(jsl.expm, a, holds=["lu"]), on_cpu(jsl.expm, oracle.widen(a))
+    assert (abs(result - expected).max((1, 2)) <= 1e-4 * abs(expected).max((1, 2))).all()
+
+
+@pytest.mark.parametrize("solver", [lineax.LU(), lineax.Cholesky()], ids=["lu", "cholesky"])
+def test_lineax(solver, planned_for_gpu):
+    @jax.vmap
+    def solve(a, b):
+        operator = lineax.MatrixLinearOperator(a, lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, b, solver).value
+
+    a, b = oracle.random((70, 3, 3), "float64"), oracle.random((70, 3), "float64", 1)
+    a = a @ a.mT + np.eye(3)
+    assert_close(
+        run(solve, a, b, holds=["triangular_solve"]), np.linalg.solve(a, b[..., None])[..., 0]
+    )
+
+
+def test_a_shared_gradient_stores_no_terms_and_repeats_its_bits(planned_for_gpu):
+    f, p = oracle.random((3, 3), "float32"), oracle.random((9001, 3, 3), "float32", 1)
+    gradient = jax.grad(lambda f, p: squared(jax.vmap(sandwich, (None, 0)))(f, p))
+    with region_forcing.forced(lanes=4) as regions:
+        compiled = jax.jit(sb.accelerate(gradient)).lower(f, p).compile()
+    assert [(len(x.plan.region.outputs), len(x.plan.region.sums)) for x in regions] == [(0, 2)]
+    assert compiled.memory_analysis().temp_size_in_bytes < p.nbytes / 20
+    assert_close(first := compiled(f, p), on_cpu(gradient, oracle.widen(f), oracle.widen(p)), 1e-5)
+    np.testing.assert_array_equal(compiled(f, p), first)
+
+
+def test_effects_keep_their_order(planned_for_gpu):
+    calls = []
+
+    def f(a):
+        b = jnp.linalg.inv(a)
+        jax.debug.callback(lambda _: calls.append("first"), b)
+        c = jax.experimental.io_callback(
+            lambda: calls.append("second") or 2.0, jax.ShapeDtypeStruct((), a.dtype), ordered=True
+        )
+        jax.debug.callback(lambda _: calls.append("third"), b, ordered=True)
+        jax.debug.callback(lambda: calls.append("fourth"), ordered=True)
+        return jnp.linalg.inv(b * c)
+
+    a = oracle.random((5, 2, 2), "float64")
+    assert_close(run(f, a), a / 2)
+    jax.effects_barrier()
+    assert sorted(calls) == ["first", "fourth", "second", "third"]
+    assert calls.index("third") < calls.index("fourth")
+
+
+def test_a_result_stored_over_its_operand(planned_for_gpu):
+    def f(x):
+        return x.at[64:].set(jnp.linalg.solve(x[:-64], x[64:]))
+
+    x = oracle.random((640, 2, 2), "float64") + 4 * np.eye(2)
+    with region_forcing.forced() as regions:
+        result = jax.jit(sb.accelerate(f), donate_argnums=0)(jnp.array(x))
+    assert regions
+    assert_close(result, on_cpu(f, x))
+
+
+def test_a_region_that_fails_to_compile_costs_a_warning(planned_for_gpu, monkeypatch):
+    def fail(*_):
+        raise CudaError("out of ink")
+
+    monkeypatch.setattr(compiler, "compiled", fail)
+    a = oracle.random((300, 2, 2), "float64")
+    with pytest.warns(RuntimeWarning, match="goes on without a region.*out of ink"):
+        result = jax.jit(sb.accelerate(lambda a: jnp.linalg.inv(a)))(a)
+    assert_close(result, np.linalg.inv(a))
+
+
+def test_an_export_has_none(planned_for_gpu):
+    a = jax.ShapeDtypeStruct((LARGE, 3, 3), "float32")
+    f = jax.jit(sb.accelerate(lambda a: jnp.linalg.inv(a)))
+    assert KERNEL_TARGET in f.lower(a).as_text()
+    assert KERNEL_TARGET not in jax.export.export(f)(a).mlir_module()
+
+
+@pytest.mark.no_gpu
+def test_a_sharded_batch_stays_sharded(planned_for_gpu):
+    mesh, spec = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
+    a = oracle.random((280, 3, 3), "float64")
+    sharded = jax.device_put(a @ a.mT + np.eye(3), NamedSharding(mesh, spec))
+    f = sb.accelerate(lambda a: jnp.linalg.cholesky(a) * 2)
+    for g, count in (f, 0), (jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec), 1):
+        with region_forcing.forced() as regions:
+            compiled = jax.jit(g).lower(sharded).compile()
+        assert len(regions) == count == count_regions(sb.explain(g, "sm_90")(sharded))
+        assert "all-gather" not in compiled.as_text()
+        assert_close(compiled(sharded), 2 * np.linalg.cholesky(sharded))

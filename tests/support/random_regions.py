@@ -1,0 +1,140 @@
+"""Random small-matrix programs that run as regions. A seed and a number fix a program.
+
+A program is written for one problem, and mapped over one or two batch axes that lie anywhere in
+its arguments, or that some lack. The reference is the same program in 64 bits on the CPU.
+"""
+
+import random
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import numpy as np
+import oracle
+import region_forcing
+from jax import lax
+
+import jax_sbgemm as sb
+
+TOLERANCES = {"float32": 3e-4, "complex64": 3e-4, "float64": 1e-11, "complex128": 1e-11}
+SIZES, BATCHES = [1, 2, 3, 3, 4, 5, 6, 7, 8, 11, 12, 16], [1, 3, 33, 70, 257]
+
+
+def eye(x):
+    return jnp.eye(len(x), dtype=x.dtype)
+
+
+def bounded(x):
+    """With a spectral norm under 1."""
+    return x / jnp.sqrt(1 + (x * x.conj()).real.sum())
+
+
+def regular(x):
+    """Well conditioned, and in need of pivoting."""
+    return bounded(x) + 2 * eye(x)[::-1]
+
+
+def positive(x):
+    return x @ x.T.conj() + eye(x)
+
+
+def triangular(rng, x, y, at):
+    names = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")
+    flags = {name: rng.random() < 0.5 for name in names}
+    return lax.linalg.triangular_solve(bounded(x) + 2 * eye(x), y, **flags)
+
+
+def thin(rng, x, y, at):
+    k = rng.randint(1, len(x))
+    return x[:, :k] @ jsl.solve(positive(y[:k]), x[-k:], assume_a="pos")
+
+
+STEPS = [
+    lambda rng, x, y, at: x @ y,
+    lambda rng, x, y, at: x.T.conj() @ y - y,
+    lambda rng, x, y, at: sb.matmul(x, y.T),
+    lambda rng, x, y, at: jnp.linalg.solve(regular(x), y),
+    lambda rng, x, y, at: jnp.outer(jnp.linalg.solve(regular(x), y[0]), x @ y[:, -1]),
+    lambda rng, x, y, at: jnp.linalg.inv(regular(x)),
+    lambda rng, x, y, at: jnp.linalg.cholesky(positive(x)),
+    lambda rng, x, y, at: y * jnp.linalg.slogdet(positive(x))[1] / len(x),
+    lambda rng, x, y, at: y * jnp.linalg.det(regular(x) / 2),
+    lambda rng, x, y, at: jsl.lu_solve(jsl.lu_factor(regular(x)), y, trans=rng.randrange(3)),
+    triangular,
+    thin,
+    lambda rng, x, y, at: rng.choice([jnp.exp, jnp.square, jnp.tanh])(bounded(x)) / len(x) - y,
+    lambda rng, x, y, at: jnp.tril(x) + jnp.diag(y.sum(0)) - jnp.trace(x) * eye(x) / len(x),
+    lambda rng, x, y, at: jnp.roll(x, 1, rng.randrange(2)) * y[::-1],
+    lambda rng, x, y, at: jnp.concatenate([x, y], 1).reshape(-1, len(x))[::2],
+    lambda rng, x, y, at: x[at] + y[:, at[0], None],
+    lambda rng, x, y, at: x.at[at].add(y),
+    lambda rng, x, y, at: lax.dynamic_update_slice(x, y[:1, :2], (at[0], at[-1])),
+    lambda rng, x, y, at: jnp.where((at % 2 == 0)[None], x, jnp.cumsum(y, 0) / len(x)),
+    lambda rng, x, y, at: lax.fori_loop(0, 2, lambda _, z: z @ bounded(y), x),
+    # These end a region.
+    lambda rng, x, y, at: lax.optimization_barrier(x) + y,
+    lambda rng, x, y, at: jax.checkpoint(jnp.matmul)(x, y),
+]
+
+
+@dataclass
+class Program:
+    name: str  # Seeds the steps.
+    size: int
+    dtype: str
+    batch: list  # Of each vmap, from the innermost: its extent, in_axes and out_axes.
+    lanes: int | None
+    gradient: bool
+    route = "regions"
+
+    def function(self):
+        f = self._steps
+        for _, in_axes, out_axes in self.batch:
+            f = jax.vmap(f, in_axes, out_axes)
+        if not self.gradient:
+            return f
+        return jax.grad(lambda *xs: sum((y * y.conj()).real.sum() for y in f(*xs)), (0, 1))
+
+    def arguments(self):
+        shapes = [[self.size] * 2, [self.size] * 2, [self.size]]
+        for extent, in_axes, _ in self.batch:
+            for shape, axis in zip(shapes, in_axes, strict=True):
+                if axis is not None:
+                    shape.insert(axis, extent)
+        x, y = (
+            oracle.random(shapes[nth], self.dtype, nth) / (2 * self.size) ** 0.5 for nth in (0, 1)
+        )
+        return x, y, np.random.default_rng(0).integers(-self.size, self.size, shapes[2], "int32")
+
+    def check(self):
+        x, y, at = self.arguments()
+        with region_forcing.forced(self.lanes), jax.default_matmul_precision("highest"):
+            results = jax.jit(sb.accelerate(self.function()))(x, y, at)
+        expected = region_forcing.on_cpu(self.function(), oracle.widen(x), oracle.widen(y), at)
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.dtype == self.dtype
+            tolerance = TOLERANCES[self.dtype] * max(np.abs(wanted).max(), 0.1)
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance, equal_nan=False)
+
+    def _steps(self, x, y, at):
+        rng, values = random.Random(self.name), [y, x]
+        for _ in range(rng.randint(1, 3)):
+            chosen = values[-1], rng.choice(values)
+            values.append(rng.choice(STEPS)(rng, *rng.sample(chosen, 2), at))
+        return [values[-1] @ rng.choice(values), rng.choice(values)][: rng.choice([1, 2])]
+
+
+def draw(seed, number, sizes=SIZES):
+    name = f"regions {seed} {number}"
+    rng = random.Random(f"settings of {name}")
+    size, places = rng.choice(sizes), [0, 0, 0, 0, 1]
+
+    def axis(extents):
+        in_axes = [rng.choice(places), *(rng.choice([*places, None, None]) for _ in "ya")]
+        return rng.choice(extents), tuple(in_axes), rng.choice(places)
+
+    batch = [axis(BATCHES), *[axis([2, 3, 9])] * (rng.random() < 0.3)]
+    rng.shuffle(batch)
+    lanes = rng.choice([None, *(x for x in (1, 2, 4, 8, 16, 32, 64) if size**2 <= 40 * x)])
+    return Program(name, size, rng.choice(list(TOLERANCES)), batch, lanes, rng.random() < 0.4)

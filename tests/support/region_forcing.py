@@ -1,0 +1,63 @@
+"""Has a function run as regions whatever the estimates say, with a given number of lanes."""
+
+import contextlib
+
+import jax
+import pytest
+
+import jax_sbgemm as sb
+from jax_sbgemm._kernels.region import search
+from jax_sbgemm._kernels.region.plan import make_plan
+from jax_sbgemm._rewrite.regions import alternative, finding, growth
+
+
+@contextlib.contextmanager
+def forced(lanes=None, batch=None):
+    """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
+    any equation may start one."""
+    regions, find = [], finding.with_regions
+
+    def with_regions(*arguments):
+        jaxpr, found = find(*arguments)
+        regions.extend(found.values())
+        return jaxpr, found
+
+    def batches(graph, nth):
+        operation, equation = graph.operation(nth), graph.equations[nth]
+        if not operation or graph.is_constant(nth) or operation.name in growth.VIEWS:
+            return []
+        pairs = zip(operation.labels[-1], equation.outvars[-1].aval.shape, strict=True)
+        return [[label] for label, size in pairs if size == batch and label is not None]
+
+    def best_plan(region, gpu):
+        return make_plan(region, lanes) if lanes else search.best_plan(region, gpu)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(finding, "with_regions", with_regions)
+        patch.setattr(finding, "best_plan", best_plan)
+        patch.setattr(alternative, "least_seconds", lambda *_: 1e3)
+        if batch:
+            patch.setattr(finding, "may_have_regions", lambda _: True)
+            patch.setattr(alternative, "batches", batches)
+            patch.setattr(alternative, "is_seed", lambda *where: bool(batches(*where)))
+        yield regions
+
+
+def held(regions):
+    """The names of the primitives in them."""
+    return {x.equation.primitive.name for each in regions for x in each.members.values()}
+
+
+def run(f, *arguments, lanes=None, any_seed=False, holds=()):
+    """`holds` names primitives that must be in a region."""
+    with forced(lanes, len(arguments[0]) if any_seed else None) as regions:
+        results = jax.device_get(jax.jit(sb.accelerate(f))(*arguments))
+    assert regions
+    assert set(holds) <= held(regions)
+    return results
+
+
+def on_cpu(f, *arguments):
+    """By JAX's own rules."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(f)(*arguments))

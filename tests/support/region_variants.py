@@ -1,0 +1,66 @@
+"""Regions that between them use every kind of access to memory, for the sanitizers and NVRTC."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import region_forcing
+
+import jax_sbgemm as sb
+from jax_sbgemm._rewrite.planning import Place
+from jax_sbgemm._rewrite.regions import finding
+
+
+def problem(a, shared, strided, at):
+    lower = jnp.linalg.cholesky(a @ a.T.conj() + jnp.eye(len(a), dtype=a.dtype))
+    x = jnp.linalg.solve(lower[::-1], shared @ strided)
+    v = jax.scipy.linalg.solve_triangular(lower, x[0], lower=True)
+    return x[at], jnp.argsort(at).astype("int8"), v.real.max() > 0, abs(x).sum(), jnp.exp(x / 64)
+
+
+def program(*arguments):
+    *results, terms = jax.vmap(problem, (0, None, 2, 0), (0, 0, 0, 0, 1))(*arguments)
+    return *results, terms, terms.sum(1)
+
+
+class RegionVariant(NamedTuple):
+    dtype: str
+    size: int
+    lanes: int
+    batch: int  # No multiple of a block's problems.
+
+    def __str__(self):
+        return "{}-{}-lanes{}".format(*self)
+
+    def arguments(self):
+        n, batch = self.size, self.batch
+        shapes = enumerate([(batch, n, n), (n, n), (n, n, batch)])
+        at = np.random.default_rng(0).integers(0, n, (batch, n), "int32")
+        return *(oracle.random(shape, self.dtype, seed) for seed, shape in shapes), at
+
+    def rewritten(self, gpu):
+        """The program's jaxpr, and the plan of its one region."""
+        jaxpr = jax.make_jaxpr(sb.accelerate(program))(*self.arguments()).jaxpr
+        with region_forcing.forced(self.lanes):
+            jaxpr, regions = finding.with_regions(jaxpr, gpu, Place.PROGRAM)
+        (found,) = regions.values()
+        return jaxpr, found.plan
+
+    def assert_right(self, results):
+        expected = region_forcing.on_cpu(program, *self.arguments())
+        for result, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-3, equal_nan=False)
+
+    def check(self):
+        self.assert_right(region_forcing.run(program, *self.arguments(), lanes=self.lanes))
+
+
+REGION_VARIANTS = [
+    RegionVariant("float32", 3, 1, 71),
+    RegionVariant("complex64", 4, 2, 67),
+    RegionVariant("float64", 6, 8, 601),
+    RegionVariant("float32", 8, 32, 65),
+    RegionVariant("float64", 5, 64, 65),
+]
