@@ -1,22 +1,26 @@
-"""`sbgemm demo`: the reference examples against NumPy, then a race."""
+"""`sbgemm demo`: the reference examples against NumPy, then some races."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tabulate import tabulate
 
+from jax_sbgemm._api.accelerate import accelerate
 from jax_sbgemm._api.explain import explain
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli import bench, cases, reference
+from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 _RACES = ("f32:4", "f64:3", "c64:3", "i32:16")
 
 
 def run() -> int:
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for name, operands, options in _examples():
         right = reference.agrees(gemm(*operands, **options), *operands, **options)
         (plan,) = explain(gemm)(*operands, **options)
@@ -26,9 +30,45 @@ def run() -> int:
     moved_bytes = bench.default_bytes()
     chosen = [cases.parse(text).sized(moved_bytes) for text in _RACES]
     races = list(bench.measure(chosen, ("auto", "jnp.matmul"), moved_bytes))
-    headers = ("race", "batch", "route", "sb.gemm ms", "jnp.matmul ms", "speed-up", "against NumPy")
+    headers: tuple[str, ...] = (
+        "race",
+        "batch",
+        "route",
+        "sb.gemm ms",
+        "jnp.matmul ms",
+        "speed-up",
+        "against NumPy",
+    )
     print(tabulate(map(_race_row, races), headers, floatfmt=".2f", intfmt=","))
+    rows.append(last := _race_expression(moved_bytes // 2))
+    headers = ("expression", "batch", "accelerate ms", "stock ms", "speed-up", "against NumPy")
+    print("", tabulate([last], headers, floatfmt=".2f", intfmt=","), sep="\n")
     return int(any(row[-1] != "ok" for row in rows) or any("auto" in race.wrong for race in races))
+
+
+def _expression(numpy: Any, f: Any, p: Any) -> Any:
+    return numpy.linalg.solve(p, f @ p @ f.swapaxes(1, 2))
+
+
+def _race_expression(moved_bytes: int) -> tuple[Any, ...]:
+    """On a GPU it runs as one region."""
+    size, dtype = 4, np.dtype(np.float32)
+    batch = moved_bytes // (3 * size**2 * dtype.itemsize)
+    f, p = (cases.random((batch, size, size), dtype, seed) for seed in (0, 1))
+    p = jnp.tanh(p) + 2 * size * jnp.eye(size, dtype=dtype)[None]
+    stock = functools.partial(_expression, jnp)
+    with jax.default_matmul_precision("highest"):
+        programs = {
+            name: jax.jit(each).lower(f, p).compile()
+            for name, each in (("ours", accelerate(stock)), ("stock", stock))
+        }
+    calls = {name: Timed(functools.partial(each, f, p)) for name, each in programs.items()}
+    expected = _expression(np, *(np.asarray(each[-100:], np.float64) for each in (f, p)))
+    error = abs(np.asarray(calls["ours"].call()[-100:]) - expected).max()
+    verdict = "ok" if error <= 1e-5 * abs(expected).max() else "WRONG"
+    seconds = time_in_turns(calls)
+    ours, theirs = seconds["ours"] * 1e3, seconds["stock"] * 1e3
+    return "solve(P, F @ P @ F.mT), f32 4", batch, ours, theirs, theirs / ours, verdict
 
 
 def _race_row(race: bench.Measurement) -> tuple[Any, ...]:

@@ -61,22 +61,32 @@ COSTS = Costs()
 
 
 class RegionCosts(NamedTuple):
-    """The terms of region/plan.py, in cycles unless they say otherwise."""
+    """The terms of region/cost.py, in cycles unless they say otherwise.
 
+    `python -m benchmarks.calibration.fit_regions` prints them. Its timings are from an H200, whose
+    SMs are an H100's.
+    """
+
+    latency: float = 193  # Of a block's copies, in and out.
+    block: float = 143  # Between the starts of two blocks on an SM.
+    barrier: float = 83.9
+    issue: float = 0.371  # Of a warp instruction, among enough warps.
+    lone_issue: float = 2.84  # The same for a warp on its own.
+    lone_access: float = 5.43  # Its wait for shared memory or a shuffle.
+    miss: float = 3.01  # Of an instruction that the cache lacks.
+    cached_length: float = 13700  # From so many instructions, it lacks them all.
+    wavefront: float = 1.1
+    byte: float = 0.00341  # Copied between global and shared memory.
+    gap: float = 0.648
+    spill: float = 0.722  # The growth in instructions, were twice the registers wanted.
+    # Exponents.
+    onset: float = 1.96  # Of the misses.
+    sharing: float = 0.697  # Of a block's warps, in the misses.
+    overlap: float = 3.42  # Of the norm in which limits add up.
+    # The rest are set by hand.
     launch: float = 4000
     fetch: float = 4  # Of an instruction that no warp of the SM has run yet.
-    latency: float = 2000  # Of a block's copies, in and out.
-    barrier: float = 40
-    issue: float = 1.3  # Of a warp instruction, among enough warps.
-    lone_issue: float = 3  # The same for a warp on its own.
-    access: float = 0.4  # Instructions for a word of shared memory.
-    own_word: float = 1  # Of shared memory, for a word that each lane accesses.
-    team_word: float = 0.7  # The same where a team's lanes often read the same one.
-    byte: float = 0.016  # Copied between global and shared memory.
-    strided: float = 16  # For a warp's copy of single elements.
-    spill: float = 4  # The growth in instructions, were twice the registers wanted.
-    overlap: float = 4  # The order of the norm in which limits add up.
-    spare_registers: int = 24  # For addresses and masks.
+    strided: float = 0.5  # For an element that is copied alone.
 
 
 REGION = RegionCosts()

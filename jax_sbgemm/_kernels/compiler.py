@@ -9,6 +9,8 @@ from jax_sbgemm import _cache
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 
 _FEWER_BLOCKS = (0, 1, 3)
+# The first line of a stub that takes too long to compile again for the sake of a few spills.
+MAY_SPILL = "// May spill.\n"
 
 
 class Compiled(NamedTuple):
@@ -46,9 +48,9 @@ def compiled(nvrtc: Nvrtc, stub: str, capability: int) -> Compiled:
 
 def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
     """The planner only estimates registers. If they spill, fewer blocks get to share them."""
-    for fewer in _FEWER_BLOCKS:
+    for fewer in [0] if stub.startswith(MAY_SPILL) else _FEWER_BLOCKS:
         flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
         cubin, log = nvrtc.compile(stub, headers(), flags)
-        if not re.search(r"[1-9]\d* bytes spill stores", log) or "Used 255 registers" in log:
+        if not re.search(r"[1-9]\d* bytes spill stores", log):
             break
     return cubin, log

@@ -30,7 +30,7 @@ def small_batches(monkeypatch):
 def test_demo(capsys):
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
-    assert "jnp.matmul ms" in output and "WRONG" not in output
+    assert "jnp.matmul ms" in output and "accelerate ms" in output and "WRONG" not in output
 
 
 def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
@@ -38,6 +38,11 @@ def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(demo, "gemm", lambda *x, **options: gemm(*x, **options) * 1.001)
     assert main(["demo"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_demo_sees_a_wrong_expression(monkeypatch):
+    monkeypatch.setattr(demo, "accelerate", lambda f: lambda *x: f(*x) * 1.001)
+    assert demo._race_expression(20_000)[-1] == "WRONG"
 
 
 def test_doctor_passes_with_or_without_a_gpu(capsys):

@@ -16,9 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from region_forcing import on_cpu, run
 
 import jax_sbgemm as sb
+from benchmarks.calibration import fit_regions
 from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._cuda.runtime import KERNEL_TARGET
 from jax_sbgemm._kernels import compiler
+from jax_sbgemm._kernels.calibration import REGION
 
 LARGE = 100_000
 
@@ -158,6 +160,31 @@ def test_a_kalman_step_and_its_gradient(lanes, planned_for_gpu):
     arguments[1] = arguments[1] @ arguments[1].mT
     f = jax.value_and_grad(squared(kalman), (0, 1, 2))
     assert_close(run(f, *arguments, lanes=lanes, holds=["cholesky"]), on_cpu(f, *arguments), 1e-9)
+
+
+@pytest.mark.parametrize("axes", [(1,), (0, 1), (2,), (0, 1, 2, 3)])
+def test_a_product_that_is_only_summed(axes, planned_for_gpu):
+    def f(a, b):
+        return jnp.einsum("bqki,bqkj->bqij", a, a @ b[None, None]).sum(axes)
+
+    a, b = oracle.random((70, 2, 3, 2), "float64"), oracle.random((2, 2), "float64")
+    assert_close(run(f, a, b, lanes=2, holds=["reduce_sum"]), on_cpu(f, a, b))
+
+
+def test_a_sum_that_a_product_folds_anyway_is_not_written_out():
+    def stiffness(b, d):
+        return (b.mT @ d[None, None] @ b).sum(1)
+
+    text = " ".join(str(plans_of(stiffness, (LARGE, 8, 6, 24), (6, 6), dtype="float64")).split())
+    assert "of 100,000 problems" in text and "1 reduce_sum" in text
+
+
+def test_the_estimates_rank_the_timed_kernels():
+    rows = fit_regions.read()
+    for costs in REGION, fit_regions.fit(rows):
+        regrets = list(fit_regions.regrets(rows, costs))
+        assert np.mean(regrets) < 1.025 and max(regrets) < 1.2
+        assert np.percentile(abs(fit_regions.errors(rows, costs)), 90) < 0.2
 
 
 def test_expm(planned_for_gpu):

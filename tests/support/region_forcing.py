@@ -30,7 +30,7 @@ def forced(lanes=None, batch=None):
         return [[label] for label, size in pairs if size == batch and label is not None]
 
     def best_plan(region, gpu):
-        return make_plan(region, lanes) if lanes else search.best_plan(region, gpu)
+        return make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finding, "with_regions", with_regions)

@@ -11,14 +11,14 @@ LINE_BYTES = 128  # Of the caches, and of one pass over the banks of shared memo
 L1_STEP_BYTES = 32 << 10  # Shared memory gives way to the L1 cache in steps of about this much.
 _BANKS = 32
 _REGISTERS_PER_SCHEDULER = 512  # For each lane.
-_FEWEST_REGISTERS, _MOST_REGISTERS = 64, 255
+_FEWEST_REGISTERS, MOST_REGISTERS = 64, 255
 _RESERVED_SHARED_BYTES = 1024  # For each block.
 
 
 def occupancy(threads: int, registers: int, shared_bytes: int, gpu: Gpu) -> int:
     """How many such blocks an SM holds at once, which may be 0."""
     needed = max(registers, _FEWEST_REGISTERS)
-    if needed > _MOST_REGISTERS:
+    if needed > MOST_REGISTERS:
         return 0
     warps = SCHEDULERS * (_REGISTERS_PER_SCHEDULER // round_up(needed, 8))
     by_memory = gpu.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)

@@ -63,6 +63,12 @@ INLINE u32 shuffle_xor(u32 word, int distance) {
   return __shfl_xor_sync(team, word, distance);
 }
 
+// The word of one lane in an aligned team of `Lanes` threads. The whole warp must call.
+template <int Lanes>
+INLINE u32 shuffle(u32 word, int lane) {
+  return __shfl_sync(~0u, word, lane, Lanes);
+}
+
 // The largest word of an aligned team of `Lanes` threads. The whole warp must call.
 template <int Lanes>
 INLINE u32 reduce_maximum(u32 word) {

@@ -6,15 +6,15 @@ Equal expressions get one number, and whatever no result needs is dropped at the
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_sbgemm._ir import dtypes
 
 BOOL, INDEX, WORD = np.dtype(bool), np.dtype(np.int32), np.dtype(np.uint32)
-# Longer code would keep the compiler busy for many seconds.
-MOST_LINES = 40_000
+# No kernel is this long, so writing it out can stop.
+MOST_LINES = 30_000
 
 
 class TooLong(Exception):
@@ -23,8 +23,10 @@ class TooLong(Exception):
 
 class Kind(Enum):
     ARITHMETIC = auto()
+    UPDATE = auto()  # Its first operand is a condition, and its second the value otherwise.
     LOAD = auto()
     STORE = auto()
+    SHUFFLE = auto()
     BARRIER = auto()
 
 
@@ -55,6 +57,7 @@ class Scalar:
     instructions: float = 0
     kind: Kind = Kind.ARITHMETIC
     buffer: Buffer | None = None
+    address: "Address | None" = None
     constant: Any = None  # Its value, if that is known.
 
     def __add__(self, other: "Scalar") -> "Scalar":
@@ -91,6 +94,12 @@ class Scalar:
         form = "op::minus_product({}, {}, {})" if negated else "op::plus_product({}, {}, {})"
         return self.code.apply(form, self.dtype, self, x, y, cost=_cost(self.dtype, 4))
 
+    def minus_product_if(self, when: "Scalar", x: "Scalar", y: "Scalar") -> "Scalar":
+        """A run of these is one branch, where selects would double the instructions."""
+        line = self.code.apply("op::minus_product({1}, {2}, {3})", self.dtype, when, self, x, y)
+        line.kind, line.instructions = Kind.UPDATE, _cost(self.dtype, 4)
+        return line
+
     def conjugated(self, it_is: bool = True) -> "Scalar":
         if not it_is or self.dtype.kind != "c":
             return self
@@ -104,6 +113,14 @@ class Scalar:
     def _binary(self, name: str, other: "Scalar", if_complex: int) -> "Scalar":
         cost = _cost(self.dtype, if_complex)
         return self.code.apply(f"op::{name}({{}}, {{}})", self.dtype, self, other, cost=cost)
+
+
+class Address(NamedTuple):
+    """In a buffer: a register, which many accesses share, and an offset from it."""
+
+    base: Scalar
+    offset: int
+    of_lanes: tuple[int, ...]  # The base, as far as it is known when compiling.
 
 
 class Code:
@@ -127,14 +144,18 @@ class Code:
         scalar.constant = array.item()
         return scalar
 
-    def load(self, buffer: Buffer, base: Scalar, offset: int) -> Scalar:
-        form = f"b{buffer.number}[{{}} + {offset}]"
-        return self._append(form, buffer.dtype, (base,), 0, Kind.LOAD, buffer)
+    def load(self, buffer: Buffer, at: Address) -> Scalar:
+        form = f"b{buffer.number}[{{}} + {at.offset}]"
+        return self._append(form, buffer.dtype, (at.base,), 0, Kind.LOAD, buffer, at)
 
-    def store(self, buffer: Buffer, base: Scalar, offset: int, value: Scalar, when: Scalar) -> None:
+    def store(self, buffer: Buffer, at: Address, value: Scalar, when: Scalar) -> None:
         if when.constant is not False:
-            form = f"b{buffer.number}[{{1}} + {offset}] = {{2}}"
-            self._append(form, buffer.dtype, (when, base, value), 0, Kind.STORE, buffer)
+            form = f"b{buffer.number}[{{1}} + {at.offset}] = {{2}}"
+            self._append(form, buffer.dtype, (when, at.base, value), 0, Kind.STORE, buffer, at)
+
+    def shuffle(self, value: Scalar, lanes: int, source: Scalar) -> Scalar:
+        form, cost = f"op::from_lane<{lanes}>({{}}, {{}})", count_words(value.dtype)
+        return self._append(form, value.dtype, (value, source), cost, Kind.SHUFFLE)
 
     def barrier(self) -> None:
         self._append("synchronize_block()", BOOL, (), 1, Kind.BARRIER)

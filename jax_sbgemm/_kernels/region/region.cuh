@@ -105,7 +105,7 @@ struct Group {
     return at + at / port.row * (port.pitch - port.row) + at / port.size * gap;
   }
 
-  template <class Array, bool Repeats, class Arguments, class Move>
+  template <class Array, bool IsLoad, class Arguments, class Move>
   INLINE void each_chunk(const Arguments& arguments, Move move) const {
     using T = typename Array::Element;
     constexpr Port port = Array::port;
@@ -120,11 +120,17 @@ struct Group {
     const bool is_full = is_shared || first + teams <= problems;
     if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
       if (!is_shared) global += first * port.size;
+      // Where the padding repeats from step to step, a thread works out only one address.
+      constexpr int step = Threads * width;
+      constexpr bool repeats =
+          step % port.size == 0 || (port.size % step == 0 && step % port.row == 0);
+      const int own = thread_index() * width;
 #pragma unroll
-      for (int done = 0; done < count; done += Threads * width) {
-        const int at = done + thread_index() * width;
-        if (done + Threads * width <= count || at < count) {
-          move.template operator()<width>(shared + place<Array>(at), global + at);
+      for (int done = 0; done < count; done += step) {
+        const int at = done + own;
+        if (done + step <= count || at < count) {
+          const int to = repeats ? place<Array>(done) + place<Array>(own) : place<Array>(at);
+          move.template operator()<width>(shared + to, global + at);
         }
       }
     } else if (is_shared) {
@@ -132,7 +138,7 @@ struct Group {
       for (int at = thread_index(); at < count; at += Threads) {
         move.template operator()<1>(shared + place<Array>(at), global + at);
       }
-    } else if (Repeats || has_problem()) {
+    } else if (IsLoad || has_problem()) {
       const i64 problem = least(first + team(), problems - 1);
 #pragma unroll 1
       for (int at = lane(); at < port.size; at += Lanes) {

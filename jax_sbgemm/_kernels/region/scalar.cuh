@@ -262,6 +262,14 @@ INLINE auto pivot_key(T x, int position, int step, int rows) {
 }
 
 template <int Lanes, class T>
+INLINE T from_lane(T x, int lane) {
+  auto words = bit_cast<Pack<u32, sizeof(T) / 4>>(x);
+#pragma unroll
+  for (u32& word : words.element) word = shuffle<Lanes>(word, lane);
+  return bit_cast<T>(words);
+}
+
+template <int Lanes, class T>
 INLINE T team_maximum(T key) {
   if constexpr (sizeof(T) == 8) {
     const u32 high = team_maximum<Lanes>(u32(key >> 32));
@@ -325,4 +333,16 @@ INLINE Complex<T> sqrt(Complex<T> z) {
   if (isinf(z.imaginary) && !isnan(z.real)) large = small = op::infinity<T>();
   const T real = z.real < 0 ? small : large, imaginary = z.real < 0 ? large : small;
   return {real, z.imaginary < 0 ? -imaginary : imaginary};
+}
+
+template <class T>
+INLINE Complex<T> pow(Complex<T> z, Complex<T> w) {
+  const bool is_real = z.imaginary == 0 && w.imaginary == 0;
+  if (is_zero(w) || (z.real == 1 && z.imaginary == 0)) return {1, 0};
+  if (is_real && z.real == 0 && w.real > 0) return {0, 0};
+  if (is_real && z.real == op::infinity<T>() && w.real == w.real) return {pow(z.real, w.real), 0};
+  const T radius = op::absolute(z), angle = atan2(z.imaginary, z.real);
+  const T size = pow(radius, w.real) * exp(-w.imaginary * angle);
+  const T turn = w.real * angle + w.imaginary * log(radius);
+  return {size * cos(turn), size * sin(turn)};
 }

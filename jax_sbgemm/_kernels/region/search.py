@@ -9,14 +9,13 @@ from jax_sbgemm import _cache
 from jax_sbgemm._ir import Gpu, dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS, Region
 from jax_sbgemm._kernels.region.code import TooLong
-from jax_sbgemm._kernels.region.plan import RegionPlan, fixed_sizes, make_plan
+from jax_sbgemm._kernels.region.plan import LARGE_BATCH, RegionPlan, fixed_sizes, make_plan
 
 LANES = (1, 2, 4, 8, 16, 32, 64)
 # A kernel's parameter has room for so many words.
 _MOST_ARGUMENTS = 512
-# Plans are ranked for one large batch, so that one kernel serves every batch size.
-_LARGE_BATCH = 1 << 20
-_MOST_TERMS_OF_A_LANE = 12_000
+# Longer code takes over ten seconds to compile, and overflows the instruction cache.
+_MOST_INSTRUCTIONS = 8000
 _MOST_BYTES_OF_A_LANE = 640  # Of one value.
 _MOST_REGISTERS = 400  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
@@ -26,7 +25,7 @@ _MOST_CANDIDATES = 4
 def best_plan(region: Region, gpu: Gpu) -> RegionPlan | None:
     """None if the region is too large for one kernel."""
     plans = candidates(region, gpu)
-    return min(plans, key=lambda plan: plan.seconds(_LARGE_BATCH, gpu), default=None)
+    return min(plans, key=lambda plan: plan.seconds(LARGE_BATCH, gpu), default=None)
 
 
 def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
@@ -37,13 +36,14 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
         return
     terms = count_terms(region)
     largest = max(math.prod(each.shape) * each.dtype.itemsize for each in region.types)
-    fewest = max(terms / _MOST_TERMS_OF_A_LANE, largest / _MOST_BYTES_OF_A_LANE)
+    fewest = max(terms / _MOST_INSTRUCTIONS, largest / _MOST_BYTES_OF_A_LANE)
     longest = max(max(each.shape, default=1) for each in region.types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
     for lanes in suitable[:_MOST_CANDIDATES]:
         with contextlib.suppress(TooLong):
-            plan = make_plan(region, lanes)
-            if plan.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
+            plan = make_plan(region, lanes, gpu)
+            is_short = plan.work.length <= _MOST_INSTRUCTIONS
+            if is_short and plan.work.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
                 yield plan
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import Digit, Port, Region
+from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
 from jax_sbgemm._kernels.region.emitter import Emitted
 
@@ -64,7 +65,7 @@ def write_stub(
         totals = "\n".join(f"Teams::store_sums<{name}>(arguments);" for name in sums)
         body = _SUMMING.format(clears=clears, body=body, totals=totals)
     parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
-    return _KERNEL.format(buffers=len(ports), **parts, **numbers)
+    return MAY_SPILL + _KERNEL.format(buffers=len(ports), **parts, **numbers)
 
 
 def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:
@@ -82,20 +83,26 @@ def _digits(digits: Sequence[Digit]) -> str:
 
 
 def _statements(lines: Sequence[Scalar]) -> Iterator[str]:
-    """Neighbouring stores share their condition, so that the compiler can merge them."""
-    names: dict[Scalar, str] = {}
+    """Neighbours share their condition, so that the compiler can merge their stores."""
+    names = {line: f"v{number}" for number, line in enumerate(lines)}
 
     def condition(line: Scalar) -> Scalar | None:
-        is_conditional = line.kind is Kind.STORE and line.operands[0].constant is None
-        return line.operands[0] if is_conditional else None
+        has_one = line.kind in (Kind.STORE, Kind.UPDATE) and line.operands[0].constant is not True
+        return line.operands[0] if has_one else None
+
+    def declaration(line: Scalar) -> str:
+        return f"{dtypes.short_name(line.dtype)} {names[line]}"
 
     def statement(line: Scalar) -> str:
         text = line.form.format(*map(names.__getitem__, line.operands))
         if line.kind in (Kind.STORE, Kind.BARRIER):
             return f"{text};"
-        names[line] = f"v{len(names)}"
-        return f"const {dtypes.short_name(line.dtype)} {names[line]} = {text};"
+        return f"{names[line] if condition(line) else declaration(line)} = {text};"
 
-    for when, run in itertools.groupby(lines, condition):
+    for when, group in itertools.groupby(lines, condition):
+        run = [*group]
+        if when:
+            updates = (each for each in run if each.kind is Kind.UPDATE)
+            yield from (f"{declaration(each)} = {names[each.operands[1]]};" for each in updates)
         statements = map(statement, run)
         yield from (f"if ({names[when]}) {{", *statements, "}") if when else statements

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_sbgemm._ir import ArrayType, ceil_divide
-from jax_sbgemm._kernels.region.code import BOOL, INDEX, Buffer, Code, Scalar
+from jax_sbgemm._kernels.common.hardware import LINE_BYTES, WARP
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, Address, Buffer, Code, Scalar, count_words
 from jax_sbgemm._kernels.region.lanes import per_lane
 
 CHUNK_BYTES = 16  # What one instruction moves at most.
+_KEPT = 32  # Registers that a lane spends on values stored before the last.
 
 
 @dataclass(eq=False)
@@ -77,7 +79,8 @@ class Team:
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
         self._at_hand: dict[tuple[int, bytes], Scalar] = {}
         self._sources: list[object] = []  # Kept, so that no other takes their ids.
-        self._last_shares: tuple[int, list[Share]] = 0, []
+        self._kept: list[dict[tuple[int, bytes], Scalar]] = []
+        self._shares: dict[tuple[int, int], list[Share]] = {}
 
     def everywhere(self, number: int) -> np.ndarray:
         """The index of one element that all lanes read."""
@@ -99,7 +102,7 @@ class Team:
 
     def load(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None = None) -> Scalar:
         """`shift` is added to the address at run time."""
-        return self.code.load(buffer, *self._address(address, shift))
+        return self.code.load(buffer, self._address(address, shift))
 
     def write(
         self,
@@ -117,47 +120,58 @@ class Team:
             key = id(buffer), at.tobytes()
             scalar = self._at_hand[key] = when.select(scalar, self._at_hand.get(key, scalar))
             when = self.always
-        self.code.store(buffer, *self._address(buffer.address(at), shift), scalar, when)
+        self.code.store(buffer, self._address(buffer.address(at), shift), scalar, when)
 
     def barrier(self) -> None:
-        """A team forgets what it has read, so as to free its registers."""
+        """A team frees its registers of what it has read, and keeps only what it stored last."""
         self.code.barrier()
         if self.lanes > 1:
-            self._at_hand.clear()
+            self._at_hand = {key: x for value in self._kept for key, x in value.items()}
+
+    def from_lane(self, scalars: Sequence[Scalar], source: Scalar) -> list[Scalar]:
+        """What one lane has of each. All lanes name the same `source`."""
+        if self.lanes == 1:
+            return list(scalars)
+        if self.lanes <= WARP:
+            return [self.code.shuffle(each, self.lanes, source) for each in scalars]
+        row = self.allocate(ArrayType((len(scalars),), scalars[0].dtype))
+        is_source = self.per_lane(numbered([self.lanes])).equals(source)
+        for nth, each in enumerate(scalars):
+            self.write(row, self.everywhere(nth), each, is_source)
+        self.barrier()
+        return [self.read(row, self.everywhere(nth)) for nth in range(len(scalars))]
 
     def allocate(self, result: ArrayType, is_shared: bool = False) -> Value:
-        """Rows and problems of an even number of chunks get one more, against bank conflicts."""
+        """Rows get a further chunk where neighbouring lanes' rows would meet in a bank."""
         size, item = math.prod(result.shape), result.dtype.itemsize
-
-        def padded(count: int) -> int:
-            return count + CHUNK_BYTES // item * (count * item % (2 * CHUNK_BYTES) == 0)
-
         row = _columns(result.shape) if self.lanes > 1 else size
-        pitch = padded(row) if row < size else row
-        size = size // row * pitch
-        buffer = Buffer(
-            self._buffers, result.dtype, row, pitch, size, padded(size) * (not is_shared)
+        meet = (
+            row * item % (2 * CHUNK_BYTES) == 0 and min(self.lanes * row, size) * item > LINE_BYTES
         )
+        pitch = row + CHUNK_BYTES // item * (meet and row < size)
+        size = size // row * pitch
+        buffer = Buffer(self._buffers, result.dtype, row, pitch, size, size * (not is_shared))
         self._buffers += 1
         self._sources.append(buffer)
         return Value(buffer, numbered(result.shape), result.dtype)
 
     def stored(self, result: ArrayType, shares: list[Share], scalars: Sequence[Scalar]) -> Value:
         """Stores what the lanes have computed. It may take the place of what they have read."""
-        value = self.allocate(result)
+        value, pairs = self.allocate(result), [*zip(shares, scalars, strict=True)]
         self.barrier()
-        for share, scalar in zip(shares, scalars, strict=True):
+        for share, scalar in pairs:
             self.write(value, share.at, scalar, self.per_lane(share.owned))
+        self._kept.append({(id(value.source), share.at.tobytes()): x for share, x in pairs})
+        while sum(count_words(x.dtype) for each in self._kept[:-1] for x in each.values()) > _KEPT:
+            del self._kept[0]
         self.barrier()
-        for share, scalar in zip(shares, scalars, strict=True):
-            self._at_hand[id(value.source), share.at.tobytes()] = scalar
-        self._last_shares = value.table.size, shares
+        self._shares[value.table.size, _columns(result.shape)] = shares
         return value
 
     def copied(self, value: Value) -> Value:
-        """In a buffer of its own. Lanes keep the last value's shares, which are at hand."""
-        size, shares = self._last_shares
-        shares = shares if size == value.table.size else self.share_out(value.type)
+        """In a buffer of its own, shared out like the last of its shape, which may be at hand."""
+        shares = self._shares.get((value.table.size, _columns(value.shape)))
+        shares = shares or self.share_out(value.type)
         return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
 
     def settled(self, value: Value) -> Value:
@@ -199,11 +213,10 @@ class Team:
         columns = ((nth // width * lanes + own) * width + nth % width for nth in range(tile))
         return [Share(np.where(j < count, j, j % width), j < count) for j in columns]
 
-    def _address(self, address: np.ndarray, shift: Scalar | None) -> tuple[Scalar, int]:
-        """As a register, which many accesses share, and an offset from it."""
-        offset = min(address.tolist())
-        base = self.per_lane(address - offset)
-        return base + shift if shift else base, offset
+    def _address(self, address: np.ndarray, shift: Scalar | None) -> Address:
+        of_lanes = address - (offset := min(address.tolist()))
+        base = self.per_lane(of_lanes)
+        return Address(base + shift if shift else base, offset, tuple(of_lanes.tolist()))
 
 
 def _columns(shape: Sequence[int]) -> int:

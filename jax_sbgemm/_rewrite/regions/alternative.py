@@ -49,9 +49,9 @@ def least_seconds(graph: Graph, seed: int, gpu: Gpu) -> float:
     equation, operation = graph.equations[seed], graph.operation(seed)
     assert operation
     moved = sum(dict(_stored(graph, each) for each in variables(equation.invars)).values())
-    floor = (moved + sum(map(count_bytes, equation.outvars))) / gpu.bandwidth
     if operation.name == "product":
-        return calibration.HOST_LAUNCH + floor
+        return calibration.HOST_LAUNCH + (moved + _written_bytes(graph, seed)) / gpu.bandwidth
+    floor = (moved + sum(map(count_bytes, equation.outvars))) / gpu.bandwidth
     is_batched = math.prod(equation.invars[0].aval.shape[:-2]) > 1
     return calibration.SOLVER_CALL + floor * calibration.SOLVER_TRAFFIC[is_batched]
 
@@ -74,6 +74,23 @@ def wall_bytes(graph: Graph, members: Members) -> int:
             if any(is_fused(x) for x in graph.readers[variable] if x not in members):
                 crossing.add(variable)
     return sum(map(count_bytes, crossing))
+
+
+def _written_bytes(graph: Graph, product: int) -> int:
+    """A product folds a sum over batch axes. One within a matrix, as in a trace, it does not."""
+    size, nth = count_bytes(graph.equations[product].outvars[0]), product
+    while len(readers := graph.readers_of(nth)) == 1 and readers[0] < len(graph.equations):
+        operation = graph.operation(nth := readers[0])
+        if not operation or operation.name not in ("transpose", "conj", "mul", "reduce_sum"):
+            break
+        if operation.name == "reduce_sum":
+            terms, total = graph.equations[nth].invars[0], graph.equations[nth].outvars[0]
+            return (
+                count_bytes(total)
+                if max(operation.params["axes"], default=0) < terms.aval.ndim - 2
+                else size
+            )
+    return size
 
 
 def _stored(graph: Graph, variable: core.Var) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Digit, Port, Region, Step, Strides
-from jax_sbgemm._rewrite.regions.graph import Graph, Placement, is_packed, problem_shape
+from jax_sbgemm._rewrite.regions.graph import Graph, Member, Placement, is_packed, problem_shape
 from jax_sbgemm._rewrite.regions.growth import Members
 
 
@@ -21,7 +21,9 @@ class Description(NamedTuple):
 
 def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[int]) -> Description:
     """`batch` has each batch axis's extent. Nothing outside reads what `copies` make in here."""
-    everything = [member for _, member in sorted((members | copies).items())]
+    everything = [
+        member for _, member in sorted((_with_sums_merged(graph, members) | copies).items())
+    ]
     made = {each for member in everything for each in member.results}
     read = (each for member in everything for each in member.operands)
     inputs = [*dict.fromkeys(x for x in read if isinstance(x[0], core.Var) and x not in made)]
@@ -65,6 +67,29 @@ def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[in
         sums=tuple(Port(values[each], _type(*each)) for each in sums),
     )
     return Description(region, [x for x, _ in inputs], [x for x, _ in outputs + sums])
+
+
+def _with_sums_merged(graph: Graph, members: Members) -> Members:
+    """A product that is only summed takes in that sum, so that its terms are not stored."""
+    merged = dict(members)
+    for nth, total in members.items():
+        makers = graph.makers_of(nth)
+        if total.operation.name != "reduce_sum" or not makers or makers[0] not in members:
+            continue
+        product = members[makers[0]]
+        if product.operation.name == "product" and graph.readers_of(makers[0]) == [nth]:
+            *of_factors, labels = product.operation.params["labels"]
+            kept = "".join(
+                x for axis, x in enumerate(labels) if axis not in total.operation.params["axes"]
+            )
+            params = product.operation.params | {"labels": (*of_factors, kept)}
+            merged[nth] = Member(
+                product.equation.replace(outvars=total.equation.outvars),
+                product.operation._replace(params=params),
+                product.placements | {2: total.placements[1]},
+            )
+            del merged[makers[0]]
+    return merged
 
 
 def _type(variable: Any, placement: Placement) -> ArrayType:

@@ -21,8 +21,9 @@ from jax_sbgemm._rewrite.regions.graph import Graph
 from jax_sbgemm._rewrite.regions.growth import Growth, Members, first_part
 from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 
-# The estimates are rough. A lone product has routes that are tuned for it, and fold much around it.
-_LEAST_LEAD, _LEAST_LEAD_OF_A_PRODUCT = 1.1, 1.3
+# The estimates are rough, so only a clear lead counts. A lone product has routes that are tuned for
+# it and fold much around it, and a cut may run through what XLA would have fused.
+_LEAST_LEAD, _LEAD_OF_A_PRODUCT, _LEAD_OF_A_PART = 1.1, 1.3, 1.5
 
 
 class Found(NamedTuple):
@@ -72,7 +73,7 @@ def with_regions(jaxpr: core.Jaxpr, gpu: Gpu, place: Place) -> tuple[core.Jaxpr,
 def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found | None:
     """As large as fits and pays."""
     growth = Growth(graph, seed, batch)
-    members = growth.members()
+    members, lead = growth.members(), _LEAST_LEAD
     while seed in members:
         result, placement = members[seed].results[0]
         extents = [int(result.aval.shape[axis]) for axis in placement]  # type: ignore[attr-defined]
@@ -84,7 +85,7 @@ def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found
         is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
         apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)
         apart -= alternative.wall_bytes(graph, members) / gpu.bandwidth
-        limit = apart / (_LEAST_LEAD_OF_A_PRODUCT if is_lone else _LEAST_LEAD)
+        limit = apart / max(lead, _LEAD_OF_A_PRODUCT * is_lone)
         region = description.region
         # Planning takes long, so first see whether a kernel at the floor would pay.
         is_hopeful = region.moved_bytes(problems) / gpu.bandwidth + HOST_LAUNCH < limit
@@ -96,7 +97,7 @@ def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found
             break
         part = growth.trimmed(first_part(graph, members, seed))
         growth.obstacles |= dict.fromkeys(members.keys() - part, "more would not fit, or not pay")
-        members = part
+        members, lead = part, _LEAD_OF_A_PART
     return None
 
 

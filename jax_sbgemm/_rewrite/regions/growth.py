@@ -73,12 +73,13 @@ class Growth:
     def _copy_of(self, nth: int) -> Member | None:
         if nth in self._views:
             return self._views[nth] if self._is_read_well(self._views[nth]) else None
-        if nth in self._reached or not self._graph.is_constant(nth):
+        if nth in self._reached or not (operation := self._graph.operation(nth)):
             return None
-        operation = self._graph.operation(nth)
-        assert operation
+        is_free = operation.name in ("reshape", "transpose", "broadcast_in_dim", "conj")
+        if not is_free and not self._graph.is_constant(nth):
+            return None
         member = Member.of(self._graph.equations[nth], operation, [object()] * self._rank)
-        # A reader may take a small constant's axis for a part of the batch.
+        # A reader may take one of its axes for a part of the batch.
         placements = (
             placement
             for reader in self._graph.readers_of(nth)

@@ -36,9 +36,15 @@ u32 shuffle_xor(u32 word, int distance) {
 }
 
 template <int Lanes>
+u32 shuffle(u32 word, int lane) {
+  return block::exchange({word}, Lanes)[lane % Lanes].word[0];
+}
+
+template <int Lanes>
 u32 reduce_maximum(u32 word) {
   const block::Message* lanes = block::exchange({word}, Lanes);
-  for (int nth = 0; nth < Lanes; ++nth) word = word < lanes[nth].word[0] ? lanes[nth].word[0] : word;
+  for (int nth = 0; nth < Lanes; ++nth)
+    word = word < lanes[nth].word[0] ? lanes[nth].word[0] : word;
   return word;
 }
 

@@ -62,7 +62,7 @@ FUNCTIONS = {
     "logistic": Function("1 / (1 + exp(-{}))", "f", 20),
     "exp": Function("exp({})", "fc", 10),
     "log": Function("log({})", "fc", 25),
-    "pow": Function("pow({}, {})", "f", 80),
+    "pow": Function("pow({}, {})", "fc", 80),
     "atan2": Function("atan2({}, {})", "f", 50),
     **{name: Function(f"{name}({{}})", "f") for name in ("floor", "ceil", "round", "rint")},
     **{

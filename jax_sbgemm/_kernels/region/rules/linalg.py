@@ -10,7 +10,7 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Step
 from jax_sbgemm._kernels.common.hardware import WARP
-from jax_sbgemm._kernels.region.code import BOOL, INDEX, WORD, Scalar, count_words
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, WORD, Buffer, Scalar, count_words
 from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value, numbered
 
 
@@ -47,53 +47,70 @@ def _cholesky(team: Team, _: Step, a: Value) -> Value:
 
 
 def _lu(team: Team, step: Step, a: Value) -> list[Value]:
-    """Rows stay in their lanes and trade positions. Each pivot row is stored at its final place."""
+    """Rows stay in their lanes and only trade positions, until they are stored."""
     code, (m, n), lines = team.code, a.shape[-2:], team.rows(a.shape[-2], team.lanes)
     factors, pivots, permutation = results = [*map(team.allocate, step.results)]
-    first_lane = team.per_lane(np.arange(team.lanes) == 0)
+    assert isinstance(factors.source, Buffer)
+    pitch = code.constant(np.diff(factors.source.address(np.array([0, n])))[0], INDEX)
     for nth in range(a.table.size // (m * n)):
         rows = [[team.read(a, (nth * m + i.at) * n + j) for j in range(n)] for i in lines]
         # A lane that owns no row has one past the end.
         positions = [team.per_lane(np.where(i.owned, i.at, m).astype(INDEX)) for i in lines]
+        swaps = [_eliminate(team, rows, positions, j, m) for j in range(min(n, m - 1))]
+        swaps += [code.constant(m - 1, INDEX)] * (m <= n)
         team.barrier()
-        for j in range(m):
-            start, here = team.everywhere((nth * m + j) * n), code.constant(j, INDEX)
-            chosen = (
-                _pivot(team, [x[j] for x in rows], positions, j, m) if j < min(n, m - 1) else here
+        for j, swap in enumerate(swaps, nth * len(swaps)):
+            team.write(pivots, team.everywhere(j), swap, team.per_lane(np.arange(team.lanes) == 0))
+        for i, row, position in zip(lines, rows, positions, strict=True):
+            is_owned = team.per_lane(i.owned)
+            for k, each in enumerate(row, nth * m * n):
+                team.write(factors, team.everywhere(k), each, is_owned, position * pitch)
+            team.write(
+                permutation, team.everywhere(nth * m), team.per_lane(i.at), is_owned, position
             )
-            if j < n:
-                team.write(pivots, team.everywhere(nth * min(m, n) + j), chosen, first_lane)
-            for slot, (i, row) in enumerate(zip(lines, rows, strict=True)):
-                is_pivot = positions[slot].equals(chosen)
-                team.write(permutation, team.everywhere(nth * m + j), team.per_lane(i.at), is_pivot)
-                for k, each in enumerate(row):
-                    team.write(factors, start + k, each, is_pivot)
-                displaced = positions[slot].equals(j).select(chosen, positions[slot])
-                positions[slot] = is_pivot.select(here, displaced)
-            team.barrier()
-            if j < min(n, m - 1):
-                # LAPACK leaves the column of a zero pivot as it is.
-                pivot = team.read(factors, start + j)
-                divisor = _divisor(pivot.equals(0).select(code.constant(1, a.dtype), pivot))
-                for row in rows:
-                    row[j] = row[j] * divisor[0] * divisor[1]
-                    for k in range(j + 1, n):
-                        above = team.read(factors, start + k)
-                        row[k] = row[k].plus_product(row[j], above, negated=True)
+    team.barrier()
     return results
 
 
-def _pivot(team: Team, column: list[Scalar], positions: list[Scalar], j: int, m: int) -> Scalar:
-    """The position of the first largest entry, from position j on."""
+def _eliminate(
+    team: Team, rows: list[list[Scalar]], positions: list[Scalar], j: int, m: int
+) -> Scalar:
+    """Updates the rows and their positions for column j. Returns the pivot's position."""
+    code, dtype = team.code, rows[0][0].dtype
+    chosen, lane = _pivot(team, [row[j] for row in rows], positions, j, m)
+    own = rows[0][j:]
+    for slot, position in enumerate(positions):
+        is_pivot = position.equals(chosen)
+        own = [is_pivot.select(x, y) for x, y in zip(rows[slot][j:], own, strict=True)]
+        displaced = position.equals(j).select(chosen, position)
+        positions[slot] = is_pivot.select(code.constant(j, INDEX), displaced)
+    pivot, *above = team.from_lane(own, lane)
+    # LAPACK leaves the column of a zero pivot as it is.
+    scale, inverse = _divisor(pivot.equals(0).select(code.constant(1, dtype), pivot))
+    for row, position in zip(rows, positions, strict=True):
+        is_below = code.apply(f"{{}} > {j}", BOOL, position)
+        row[j] = is_below.select(row[j] * scale * inverse, row[j])
+        for k, each in enumerate(above, j + 1):
+            row[k] = row[k].minus_product_if(is_below, row[j], each)
+    return chosen
+
+
+def _pivot(
+    team: Team, column: list[Scalar], positions: list[Scalar], j: int, m: int
+) -> tuple[Scalar, Scalar]:
+    """The position and the lane of the first largest entry, from position j on."""
     code, bits = team.code, np.dtype(f"u{_real(column[0].dtype).itemsize}")
     form, pairs = f"op::pivot_key({{}}, {{}}, {j}, {m})", zip(column, positions, strict=True)
     keys = [code.apply(form, bits, *pair, cost=4 * count_words(bits)) for pair in pairs]
-    largest, nothing = _largest(team, keys), code.constant(0, WORD)
-    from_end = [
-        key.equals(largest).select(code.apply(f"{m} - {{}}", WORD, position), nothing)
-        for key, position in zip(keys, positions, strict=True)
+    largest, nothing, lanes = _largest(team, keys), code.constant(0, WORD), team.lanes
+    ranks = [
+        key.equals(largest).select(code.apply(f"({m} - {{}}) * {lanes} + lane", WORD, at), nothing)
+        for key, at in zip(keys, positions, strict=True)
     ]
-    return code.apply(f"{m} - {{}}", INDEX, _largest(team, from_end))
+    best = _largest(team, ranks)
+    return code.apply(f"{m} - {{}} / {lanes}", INDEX, best), code.apply(
+        f"{{}} % {lanes}", INDEX, best
+    )
 
 
 def _largest(team: Team, keys: list[Scalar]) -> Scalar:
