@@ -60,7 +60,7 @@ def main():
         results = family_of(formulas).run(plan, formulas, gpu)
         for result, formula in zip(results, formulas, strict=True):
             assert_formula(result, formula)
-    region.region_p.def_impl(region.compute)
+    region.region_p.def_impl(lambda *xs, placements, **params: region.compute(*xs, **params))
     for variant, (jaxpr, _) in zip(REGION_VARIANTS, regions, strict=True):
         variant.assert_right(jax.core.eval_jaxpr(jaxpr, [], *variant.arguments()))
     print(f"{len(variants)} variants and {len(regions)} regions agree with their references")

@@ -183,14 +183,18 @@ class _Walk:
 
     def _with_regions(self, jaxpr: core.Jaxpr, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
         try:
-            if self._gpu and not self._failure and finding.may_have_regions(jaxpr):
+            if (
+                self._gpu
+                and finding.may_have_regions(jaxpr)
+                and not (self._failure or self._obstacle)
+            ):
                 meshes = [
                     each.aval.sharding.mesh
                     for each in jaxpr.invars
                     if hasattr(each.aval, "sharding")
                 ]
-                if not self._obstacle and not _spans_devices(meshes, self._is_spread):
-                    return finding.with_regions(jaxpr, self._gpu, place)
+                is_split = _spans_devices(meshes, self._is_spread)
+                return finding.with_regions(jaxpr, self._gpu, place, is_split)
         except Exception as error:
             self._fail(error)
         return jaxpr, {}

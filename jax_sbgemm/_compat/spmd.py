@@ -72,7 +72,7 @@ def register_partitioner(target: str, partition: Callable[..., tuple[Any, Any]])
     """Has XLA replace each call to `target`, once it knows the shardings.
 
     `partition(key, grids)` returns what `jax.jit` lowered for one shard, and the grids that this
-    needs. There is a grid for each operand and then the result: its devices, with an axis for each
+    needs. There is a grid for each operand and each result: its devices, with an axis for each
     dimension and a last one for replicas. One that is not split comes as None.
 
     `custom_partitioning` does the like, but its key is an address, which defeats JAX's persistent
@@ -96,9 +96,14 @@ def register_partitioner(target: str, partition: Callable[..., tuple[Any, Any]])
             return sharding_type.replicate()
         return sharding_type.subgroup_with_device_ordering(grid.astype(np.int64), [replicated])
 
-    def on_partition(_: Any, operands: Any, __: Any, result: Any, key: bytes) -> tuple:
-        lowered, grids = partition(key.decode(), [*map(to_grid, (*operands, result))])
-        *operands, result = map(to_sharding, grids)
+    def on_partition(_: Any, operands: Any, shape: Any, result: Any, key: bytes) -> tuple:
+        results = result.tuple_elements() if shape.is_tuple() else [result]
+        if len(results) == 1 and shape.is_tuple():
+            results *= len(shape.tuple_shapes())
+        lowered, grids = partition(key.decode(), [*map(to_grid, (*operands, *results))])
+        shardings = [*map(to_sharding, grids)]
+        operands, results = shardings[: len(operands)], shardings[len(operands) :]
+        result = sharding_type.tuple_sharding(shape, results) if shape.is_tuple() else results[0]
         return mlir.module_to_bytecode(lowered.compiler_ir()), operands, result
 
     register = functools.partial(
@@ -118,10 +123,10 @@ def leave_partitioning_to_xla(primitive: core.Primitive) -> None:
         private(home, name, {})[primitive] = lambda *_, **__: None
 
 
-def with_declared_sharding(ctx: RuleContext, result: Any) -> Sequence[Any]:
+def with_declared_sharding(ctx: RuleContext, result: Any, nth: int = 0) -> Sequence[Any]:
     """Without the constraint, the compiler finds a sharding, and the values are the same."""
     constrain = private(_MLIR, "lower_with_sharding_in_types", None)
-    return [constrain(ctx, result, ctx.avals_out[0]) if constrain else result]
+    return [constrain(ctx, result, ctx.avals_out[nth]) if constrain else result]
 
 
 def lower_unsharded(

@@ -12,6 +12,9 @@ from jax_sbgemm._ir.formula import ArrayType
 
 FACTORIZATIONS = ("cholesky", "lu", "triangular_solve")
 
+# For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
+Placement = tuple[int | None, ...]
+
 
 class Step(NamedTuple):
     """Values are numbered: first the region's inputs, then each step's results in turn."""
@@ -20,6 +23,15 @@ class Step(NamedTuple):
     operands: tuple[int, ...]
     results: tuple[ArrayType, ...]
     params: tuple[tuple[str, Hashable], ...] = ()
+
+
+class Role(NamedTuple):
+    """Of a product's operand. They come in the order of a formula's: a, b, alpha, c and beta."""
+
+    labels: str
+    conjugate: bool
+    is_scale: bool
+    is_real: bool  # Whether a scale is known to have no imaginary part.
 
 
 class Digit(NamedTuple):

@@ -10,11 +10,12 @@ from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from jax_sbgemm._compat import registries, spmd
-from jax_sbgemm._primitive import autodiff, batching, core, lowering, pair, region, taylor
+from jax_sbgemm._primitive import autodiff, batching, core, lowering, pair, taylor
 from jax_sbgemm._primitive.core import evaluate, evaluate_without_addend, gemm_p, stacked_gemm_p
 from jax_sbgemm._primitive.lowering import device_for
 from jax_sbgemm._primitive.pair import pair_p
 from jax_sbgemm._primitive.region import region_p
+from jax_sbgemm._primitive.sharding import region_per_shard
 from jax_sbgemm._primitive.sharding.partitioning import partitioned
 
 gemm_p.def_abstract_eval(core.abstract_eval)
@@ -34,7 +35,7 @@ registries.check_for_nan(pair_p)
 
 stacked_gemm_p.def_abstract_eval(core.abstract_eval)
 
-mlir.register_lowering(region_p, region.lower)
+mlir.register_lowering(region_p, region_per_shard.lower)
 spmd.leave_partitioning_to_xla(region_p)
 
 _LOWERINGS: dict[Primitive, Callable[..., Any]] = {

@@ -42,11 +42,11 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
 
 def _with_regions(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
     """Their kernels are compiled here, while the program can still do without them."""
-    if spmd.is_export(module) or spmd.is_partitioned(module) or not finding.may_have_regions(jaxpr):
+    if spmd.is_export(module) or not finding.may_have_regions(jaxpr):
         return jaxpr
     if not (gpu := finding.usable_gpu(machine.describe(module.platforms[0]))):
         return jaxpr
-    rewritten, found = finding.with_regions(jaxpr, gpu, place)
+    rewritten, found = finding.with_regions(jaxpr, gpu, place, spmd.is_partitioned(module))
     try:
         compile_all([each.plan.stub for each in found.values()], gpu)
     except CudaError as error:

@@ -12,7 +12,6 @@ import pytest
 import random_regions
 import region_forcing
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from region_forcing import on_cpu, run
 
 import jax_sbgemm as sb
@@ -270,15 +269,17 @@ def test_an_export_has_none(planned_for_gpu):
     assert KERNEL_TARGET not in jax.export.export(f)(a).mlir_module()
 
 
-@pytest.mark.no_gpu
-def test_a_sharded_batch_stays_sharded(planned_for_gpu):
-    mesh, spec = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,)), PartitionSpec("x")
-    a = oracle.random((280, 3, 3), "float64")
-    sharded = jax.device_put(a @ a.mT + np.eye(3), NamedSharding(mesh, spec))
-    f = sb.accelerate(lambda a: jnp.linalg.cholesky(a) * 2)
-    for g, count in (f, 0), (jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec), 1):
-        with region_forcing.forced() as regions:
-            compiled = jax.jit(g).lower(sharded).compile()
-        assert len(regions) == count == count_regions(sb.explain(g, "sm_90")(sharded))
-        assert "all-gather" not in compiled.as_text()
-        assert_close(compiled(sharded), 2 * np.linalg.cholesky(sharded))
+def test_a_constant_with_the_batch_in_an_inner_jit(planned_for_gpu):
+    a, b = (oracle.random((70, 2, 2), "float64", seed) for seed in (0, 1))
+    solve = jax.jit(lambda b: jnp.linalg.solve(a, b) * a[:, :1, :1] + a[:1])
+    assert_close(run(solve, b, holds=["lu"]), np.linalg.solve(a, b) * a[:, :1, :1] + a[:1])
+
+
+def test_one_problem_with_no_batch(planned_for_gpu):
+    def f(a):
+        scalar = lax.dynamic_update_slice(jnp.trace(a @ a), jnp.linalg.inv(a).sum(), ())
+        return scalar, jnp.signbit((0 * abs(a @ a))[:, :1] @ -abs(a[:1]))
+
+    total, signs = run(f, a := oracle.random((2, 2), "float64"), holds=["dynamic_update_slice"])
+    assert_close(total, np.linalg.inv(a).sum())
+    assert signs.all()

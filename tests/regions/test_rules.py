@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from region_forcing import run
 
+import jax_sbgemm as sb
 from jax_sbgemm._kernels.region.rules.elementwise import FUNCTIONS, kind_of
 
 pytestmark = pytest.mark.usefixtures("planned_for_gpu")
@@ -235,3 +236,19 @@ def test_products_of_every_type(lanes):
     n = rng.choice(special("int64"), x.shape)
     x[0, 0, 0], x[0, 1] = np.inf, 0
     check(multiply, x, n, y + 1j * y.mT, lanes=lanes, holds=["dot_general"], signed_zeros=False)
+
+
+@mappings
+@pytest.mark.parametrize("dtype", ["complex64", "bfloat16", "int8"])
+def test_our_own_products_keep_their_rules_for_zeros(lanes, dtype):
+    def multiply(a, c, alpha, beta):
+        each = sb.gemm(a, a, c, alpha=alpha, beta=beta, transpose="NC")
+        return each, sb.gemm(a, a[:, :1].mT, c[0, 0, :1], alpha=2, beta=-1)
+
+    rng = np.random.default_rng(0)
+    a, c = (rng.integers(-4, 5, (BATCH, 3, 3)) * (1 + 2j) for _ in "ac")
+    a, c = ((x if "complex" in dtype else x.real).astype(jnp.dtype(dtype)) for x in (a, c))
+    alpha, beta = rng.integers(-1, 2, (2, BATCH)).astype(jnp.dtype(dtype))
+    if dtype != "int8":
+        a[:9, 0, 0], c[5:15, 1, 1] = np.nan, np.nan
+    check(multiply, a, c, alpha, beta, lanes=lanes, holds=["sbgemm"], signed_zeros=False)

@@ -54,6 +54,7 @@ STEPS = [
     lambda rng, x, y, at: x @ y,
     lambda rng, x, y, at: x.T.conj() @ y - y,
     lambda rng, x, y, at: sb.matmul(x, y.T),
+    lambda rng, x, y, at: sb.gemm(x, y, y[0], alpha=y[0, 0], beta=0.5, transpose="NC"),
     lambda rng, x, y, at: jnp.linalg.solve(regular(x), y),
     lambda rng, x, y, at: jnp.outer(jnp.linalg.solve(regular(x), y[0]), x @ y[:, -1]),
     lambda rng, x, y, at: jnp.linalg.inv(regular(x)),

@@ -17,7 +17,7 @@ _MOST_ARGUMENTS = 512
 # Longer code takes over ten seconds to compile, and overflows the instruction cache.
 _MOST_INSTRUCTIONS = 8000
 _MOST_BYTES_OF_A_LANE = 640  # Of one value.
-_MOST_REGISTERS = 400  # Some spills are better than a cut.
+_MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
 
 
@@ -54,8 +54,8 @@ def count_terms(region: Region) -> float:
         first, *_ = shapes = [types[each].shape for each in step.operands] or [()]
         result = step.results[0]
         if step.name == "product":
-            labels: Any = dict(step.params)["labels"]
-            sizes = dict(zip(labels[0] + labels[1], first + shapes[1], strict=True))
+            roles: Any = dict(step.params)["roles"]
+            sizes = dict(zip(roles[0].labels + roles[1].labels, first + shapes[1], strict=True))
             count: float = math.prod(sizes.values())
         elif step.name in FACTORIZATIONS:
             count = math.prod(result.shape) * first[-1] / 2

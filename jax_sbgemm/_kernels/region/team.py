@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, ceil_divide
+from jax_sbgemm._ir import ArrayType, ceil_divide, round_up
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, WARP
 from jax_sbgemm._kernels.region.code import BOOL, INDEX, Address, Buffer, Code, Scalar, count_words
 from jax_sbgemm._kernels.region.lanes import per_lane
@@ -134,7 +134,7 @@ class Team:
             return list(scalars)
         if self.lanes <= WARP:
             return [self.code.shuffle(each, self.lanes, source) for each in scalars]
-        row = self.allocate(ArrayType((len(scalars),), scalars[0].dtype))
+        row = self.vector(len(scalars), scalars[0].dtype)
         is_source = self.per_lane(numbered([self.lanes])).equals(source)
         for nth, each in enumerate(scalars):
             self.write(row, self.everywhere(nth), each, is_source)
@@ -154,6 +154,10 @@ class Team:
         self._buffers += 1
         self._sources.append(buffer)
         return Value(buffer, numbered(result.shape), result.dtype)
+
+    def vector(self, count: int, dtype: np.dtype) -> Value:
+        """Of whole chunks, so that each team's starts on one."""
+        return self.allocate(ArrayType((round_up(count, CHUNK_BYTES // dtype.itemsize),), dtype))
 
     def stored(self, result: ArrayType, shares: list[Share], scalars: Sequence[Scalar]) -> Value:
         """Stores what the lanes have computed. It may take the place of what they have read."""

@@ -5,10 +5,10 @@ shardings, it calls back, and gets the route's ordinary program for the shard's 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 
 from jax_sbgemm import _cache
 from jax_sbgemm._compat import spmd
-from jax_sbgemm._ir import Device, Formula, within
+from jax_sbgemm._ir import Device, Formula, Operand, within
 from jax_sbgemm._primitive.sharding.all_reduce import all_reduce
 from jax_sbgemm._primitive.sharding.shards import Shards, divide
 from jax_sbgemm._routes import dispatch, elementwise, machine
@@ -24,15 +24,11 @@ from jax_sbgemm._routes import dispatch, elementwise, machine
 _TARGET = "jax_sbgemm_per_shard"
 
 
-class _Placeholder(NamedTuple):
-    formula: Formula
-    route: str
-    device: Device
-    teams: np.ndarray
-
+# Takes the grids of a call's operands and results. Gives a shard's program, and the grids it needs.
+Partitioner = Callable[[Sequence[np.ndarray | None]], tuple[Any, list[np.ndarray]]]
 
 # A lowered program may be compiled at any later time, so none is ever dropped.
-_placeholders: dict[str, _Placeholder] = {}
+_placeholders: dict[str, Partitioner] = {}
 
 
 def obstacle(formula: Formula) -> str:
@@ -51,40 +47,65 @@ def lower(
 ) -> Sequence[Any]:
     machine.warn_of_losses(formula.route, device)
     device, teams = replace(device, partition=None), spmd.device_teams(ctx.module_context)
-    # JAX's persistent cache sees only this key, so it covers whatever shapes the shard's program.
     key = _cache.key(astuple(formula), route, device, teams.tolist(), _cache.source_digest())
-    _placeholders[key] = _Placeholder(formula, route, device, teams)
-    rule = {"sdy.sharding_rule": _sharding_rule(formula)}
+    partition = functools.partial(_partition, formula, route, device, teams)
+    (result,) = placeholder(ctx, operands, key, partition, formula.operands, [formula.result])
+    return spmd.with_declared_sharding(ctx, result)
+
+
+def placeholder(
+    ctx: spmd.RuleContext,
+    operands: Sequence[Any],
+    key: str,
+    partition: Partitioner,
+    *arrays: Sequence[Operand],
+) -> Sequence[Any]:
+    """`arrays` label the operands, and then the results.
+
+    JAX's persistent cache sees only the key, so that must cover whatever shapes a shard's program.
+    """
+    _placeholders[key] = partition
+    rule = {"sdy.sharding_rule": _sharding_rule(*arrays)}
     call = jax.ffi.ffi_lowering(_TARGET, api_version=2, backend_config=key, extra_attributes=rule)
-    return spmd.with_declared_sharding(ctx, call(ctx, *operands)[0])
+    return call(ctx, *operands)
 
 
 @functools.cache
 def _install() -> str:
     try:
-        spmd.register_partitioner(_TARGET, _partition)
+        spmd.register_partitioner(_TARGET, lambda key, grids: _placeholders[key](grids))
     except (ImportError, AttributeError, TypeError) as error:
         return f"this version of JAX cannot split a native call ({error})"
     return ""
 
 
-def _sharding_rule(formula: Formula) -> Any:
+def _sharding_rule(operands: Sequence[Operand], results: Sequence[Operand]) -> Any:
     """Has Shardy carry shardings along the labels. It names its factors i to z, z_1, z_2 and on."""
+    sizes = {
+        x: n
+        for each in (*operands, *results)
+        for x, n in zip(each.labels, each.value.shape, strict=True)
+    }
     names = {
         label: chr(ord("i") + nth) if nth < 18 else f"z_{nth - 17}"
-        for nth, label in enumerate(formula.sizes)
+        for nth, label in enumerate(sizes)
     }
-    *operands, result = (
-        f"[{', '.join(names[label] for label in array.labels)}]"
-        for array in (*formula.operands, formula.result)
+    before, after = (
+        ", ".join(f"[{', '.join(names[label] for label in array.labels)}]" for array in arrays)
+        for arrays in (operands, results)
     )
-    sizes = ", ".join(f"{names[label]}={size}" for label, size in formula.sizes.items())
-    rule = f"({', '.join(operands)})->({result})" + f" {{{sizes}}}" * bool(sizes)
+    extents = ", ".join(f"{names[label]}={size}" for label, size in sizes.items())
+    rule = f"({before})->({after})" + f" {{{extents}}}" * bool(extents)
     return ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}, custom>")
 
 
-def _partition(key: str, grids: Sequence[np.ndarray | None]) -> tuple[Any, list[np.ndarray]]:
-    formula, route, device, teams = _placeholders[key]
+def _partition(
+    formula: Formula,
+    route: str,
+    device: Device,
+    teams: np.ndarray,
+    grids: Sequence[np.ndarray | None],
+) -> tuple[Any, list[np.ndarray]]:
     shards = divide(formula, grids, teams)
     # A new thread is free of the caller's mesh, and of every other context of JAX's.
     with ThreadPoolExecutor(1) as thread:

@@ -69,8 +69,13 @@ class Shards:
         return bool(workers.min() == workers.max()) and not padded and groups_known
 
 
-def divide(formula: Formula, grids: Sequence[np.ndarray | None], teams: np.ndarray) -> Shards:
-    """`grids` are those of the operands and the result. Where they clash, the largest stays put."""
+def divide(
+    formula: Formula, grids: Sequence[np.ndarray | None], teams: np.ndarray, only: str | None = None
+) -> Shards:
+    """`grids` are those of the operands and the result. Where they clash, the largest stays put.
+
+    `only` has the labels that may be split, if not all may.
+    """
     arrays = sorted(
         zip((*formula.operands, formula.result), grids, strict=True),
         key=lambda pair: -formula.extent(pair[0].labels) * pair[0].value.dtype.itemsize,
@@ -78,6 +83,7 @@ def divide(formula: Formula, grids: Sequence[np.ndarray | None], teams: np.ndarr
     shards = Shards(formula, teams, {})
     for array, grid in arrays:
         splits = {} if grid is None else _shard_numbers(array.labels, grid)
+        splits = {label: x for label, x in splits.items() if only is None or label in only}
         # All at once first, since a sum over two mesh axes may be sound where that over one is not.
         for more in (splits, *({label: numbers} for label, numbers in splits.items())):
             if (finer := Shards(formula, teams, more | shards.numbers)).is_sound:

@@ -34,7 +34,9 @@ def batches(graph: Graph, seed: int) -> list[list[Hashable]]:
     long = [x for x in sizes if x is not None and sizes[x] > LONGEST_SIDE]
     if not set(long) <= set(kept):
         return []
-    wide = [x for x in kept if x is not None and (x in long or all(x in own for own in operands))]
+    wide = [
+        x for x in kept if x is not None and (x in long or all(x in own for own in operands[:2]))
+    ]
     narrow = [x for x in wide if x in long]
     choices = [wide, narrow] if narrow and narrow != wide else [wide]
     return [

@@ -13,6 +13,7 @@ from jax import lax
 
 from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._ir import Formula, dtypes, precision
+from jax_sbgemm._ir.region import Role
 from jax_sbgemm._kernels.region.rules.elementwise import FUNCTIONS, kind_of
 from jax_sbgemm._kernels.region.rules.indexing import SCATTERS
 from jax_sbgemm._kernels.region.rules.reductions import REDUCTIONS, RUNNING
@@ -195,15 +196,21 @@ def _reduction(equation: Any, *, axes: Shape) -> Operation | None:
 
 def _product(equation: Any, **_: Any) -> Operation | None:
     formula = formula_of(equation)
-    if len(formula.operands) != 2 or not formula.is_product or formula.route != "auto":
+    if not formula.is_product or types(formula).is_weighted or formula.route != "auto":
         return None
     kinds = {kind_of(each.aval.dtype) for each in equation.invars}
     fits = kinds <= set({"i": "i", "f": "if", "c": "ifc"}.get(kind_of(formula.dtype), ""))
     if not fits or precision.needs_xla(types(formula)):
         return None
-    labels = (*(each.labels for each in formula.operands), formula.labels)
-    conjugate = tuple(each.conjugate for each in formula.operands)
-    return Operation("product", labels, {"labels": labels, "conjugate": conjugate})
+    roles = tuple(
+        Role(each.labels, each.conjugate, each is term.scale, each.real)
+        for term in formula.terms
+        for each in term.operands
+    )
+    # An addend joins a sum once, so that sum cannot be one over the batch.
+    tied = formula.summed * bool(formula.addend)
+    labels = [[None if x in tied else x for x in each.labels] for each in roles]
+    return Operation("product", [*labels, formula.labels], {"roles": roles, "kept": formula.labels})
 
 
 def _on_matrices(equation: Any, **params: Any) -> Operation | None:

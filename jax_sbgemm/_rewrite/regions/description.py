@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
-from jax_sbgemm._ir.region import Digit, Port, Region, Step, Strides
-from jax_sbgemm._rewrite.regions.graph import Graph, Member, Placement, is_packed, problem_shape
+from jax_sbgemm._ir.region import Digit, Placement, Port, Region, Step, Strides
+from jax_sbgemm._rewrite.regions.graph import Graph, Member, is_packed, problem_shape
 from jax_sbgemm._rewrite.regions.growth import Members
 
 
@@ -17,6 +17,7 @@ class Description(NamedTuple):
     region: Region
     operands: list[core.Var]
     results: list[core.Var]  # The outputs, and then the sums.
+    placements: tuple[Placement, ...]  # Of the operands, and then of the results.
 
 
 def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[int]) -> Description:
@@ -66,7 +67,8 @@ def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[in
         outputs=tuple(_port(values[x, at], x, at, batch) for x, at in outputs),
         sums=tuple(Port(values[each], _type(*each)) for each in sums),
     )
-    return Description(region, [x for x, _ in inputs], [x for x, _ in outputs + sums])
+    placements = tuple(at for _, at in inputs + outputs + sums)
+    return Description(region, [x for x, _ in inputs], [x for x, _ in outputs + sums], placements)
 
 
 def _with_sums_merged(graph: Graph, members: Members) -> Members:
@@ -77,12 +79,11 @@ def _with_sums_merged(graph: Graph, members: Members) -> Members:
         if total.operation.name != "reduce_sum" or not makers or makers[0] not in members:
             continue
         product = members[makers[0]]
-        if product.operation.name == "product" and graph.readers_of(makers[0]) == [nth]:
-            *of_factors, labels = product.operation.params["labels"]
-            kept = "".join(
-                x for axis, x in enumerate(labels) if axis not in total.operation.params["axes"]
-            )
-            params = product.operation.params | {"labels": (*of_factors, kept)}
+        is_bare = product.operation.name == "product" and len(product.operands) == 2
+        if is_bare and graph.readers_of(makers[0]) == [nth]:
+            labels, axes = product.operation.params["kept"], total.operation.params["axes"]
+            kept = "".join(x for axis, x in enumerate(labels) if axis not in axes)
+            params = product.operation.params | {"kept": kept}
             merged[nth] = Member(
                 product.equation.replace(outvars=total.equation.outvars),
                 product.operation._replace(params=params),

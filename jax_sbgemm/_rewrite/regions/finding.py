@@ -13,6 +13,7 @@ from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
 from jax_sbgemm._kernels.region.plan import RegionPlan
 from jax_sbgemm._kernels.region.search import best_plan
 from jax_sbgemm._primitive import region_p
+from jax_sbgemm._primitive.sharding import region_per_shard
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.planning import Place
 from jax_sbgemm._rewrite.regions import alternative, opening
@@ -38,7 +39,7 @@ class Found(NamedTuple):
 def usable_gpu(device: Device) -> Gpu | None:
     """None where there are no regions."""
     gpu, is_lost = device.gpu, "kernel" in dict(device.unavailable)
-    is_usable = device.platform == "cuda" and not device.partition and not is_lost
+    is_usable = device.platform == "cuda" and not is_lost
     return gpu if gpu and is_usable and gpu.capability >= OLDEST_CAPABILITY else None
 
 
@@ -49,8 +50,13 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
     return any(each.primitive.name in names and tags.allows_regions(each) for each in equations)
 
 
-def with_regions(jaxpr: core.Jaxpr, gpu: Gpu, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
-    """The very same jaxpr if it has none. Regions are listed by the `id` of their parameters."""
+def with_regions(
+    jaxpr: core.Jaxpr, gpu: Gpu, place: Place, is_split: bool = False
+) -> tuple[core.Jaxpr, dict[int, Found]]:
+    """The very same jaxpr if it has none. Regions are listed by the `id` of their parameters.
+
+    `is_split` says whether XLA will split the jaxpr over devices.
+    """
     graph = Graph(flat := without_dead_equations(opening.flatten(jaxpr)))
     found: dict[int, Found] = {}
     seeds = [each for nth, each in enumerate(flat.eqns) if alternative.is_seed(graph, nth)]
@@ -62,7 +68,9 @@ def with_regions(jaxpr: core.Jaxpr, gpu: Gpu, place: Place) -> tuple[core.Jaxpr,
         nth = graph.makers.get(seed.outvars[0])
         if nth is None or graph.equations[nth] is not seed:
             continue
-        grown = (_grow(graph, nth, batch, gpu) for batch in alternative.batches(graph, nth))
+        grown = (
+            _grow(graph, nth, batch, gpu, is_split) for batch in alternative.batches(graph, nth)
+        )
         if best := max(filter(None, grown), key=lambda x: x.saved_seconds, default=None):
             call = _call(best, seed, gpu)
             found[id(call.params)] = best
@@ -70,7 +78,9 @@ def with_regions(jaxpr: core.Jaxpr, gpu: Gpu, place: Place) -> tuple[core.Jaxpr,
     return (without_dead_equations(flat), found) if found else (jaxpr, {})
 
 
-def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found | None:
+def _grow(
+    graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu, is_split: bool
+) -> Found | None:
     """As large as fits and pays."""
     growth = Growth(graph, seed, batch)
     members, lead = growth.members(), _LEAST_LEAD
@@ -89,7 +99,11 @@ def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found
         region = description.region
         # Planning takes long, so first see whether a kernel at the floor would pay.
         is_hopeful = region.moved_bytes(problems) / gpu.bandwidth + HOST_LAUNCH < limit
-        plan = best_plan(region, gpu) if is_hopeful else None
+        plan = (
+            best_plan(region, gpu)
+            if is_hopeful and (not is_split or _splits(description, gpu))
+            else None
+        )
         if plan and (seconds := plan.seconds(problems, gpu)) < limit:
             ends = _ends(graph, members, growth.obstacles)
             return Found(plan, problems, members, description, apart - seconds, ends)
@@ -101,6 +115,15 @@ def _grow(graph: Graph, seed: int, batch: Sequence[Hashable], gpu: Gpu) -> Found
     return None
 
 
+def _splits(description: Description, gpu: Gpu) -> bool:
+    """A kernel with strides knows the batch's size, which a shard does not have."""
+    region, operands, results, placements = description
+    has_strides = any(port.strides for port in region.inputs + region.outputs)
+    return not has_strides and region_per_shard.takes(
+        [x.aval for x in operands + results], placements, gpu
+    )
+
+
 def _ends(graph: Graph, members: Members, obstacles: dict[int, str]) -> list[str]:
     beside = {x for nth in members for x in (*graph.makers_of(nth), *graph.readers_of(nth))}
     stopped = sorted((beside - members.keys()) & obstacles.keys())
@@ -108,9 +131,10 @@ def _ends(graph: Graph, members: Members, obstacles: dict[int, str]) -> list[str
 
 
 def _call(found: Found, seed: Any, gpu: Gpu) -> core.JaxprEqn:
-    _, operands, results = found.description
+    _, operands, results, placements = found.description
     shapes = tuple(each.aval.shape for each in results)  # type: ignore[attr-defined]
     params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "shapes": shapes}
+    params["placements"] = placements
     return seed.replace(primitive=region_p, invars=operands, outvars=results, params=params)
 
 

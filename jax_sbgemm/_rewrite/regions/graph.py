@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jax_sbgemm._ir.region import Placement
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.regions.axes import Operation, operation_of
-
-# For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
-Placement = tuple[int | None, ...]
 
 
 class Member(NamedTuple):

@@ -141,6 +141,9 @@ class Growth:
         can_sum = placement.count(None) == self._rank and not dtypes.is_half(result.aval.dtype)  # type: ignore[attr-defined]
         if None in batch or (member.lacks_batch and not (member.is_sum and can_sum)):
             self.obstacles[nth] = "it mixes problems"
+        elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
+            # A constant that differs from problem to problem is read from memory.
+            self.obstacles[nth] = "regions do not take it"
         elif not _is_small(member):
             self.obstacles[nth] = "its arrays are too large"
         elif not self._agrees(nth, member):

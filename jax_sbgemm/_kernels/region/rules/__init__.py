@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax_sbgemm._kernels.region.rules import elementwise, indexing, linalg, moves, reductions
+from jax_sbgemm._kernels.region.rules import (
+    elementwise,
+    indexing,
+    linalg,
+    moves,
+    product,
+    reductions,
+)
 
 RULES: dict[str, Callable[..., Any]] = {
     **elementwise.RULES,
     **moves.RULES,
+    **product.RULES,
     **reductions.RULES,
     **indexing.RULES,
     **linalg.RULES,

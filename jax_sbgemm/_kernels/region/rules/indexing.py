@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Step
-from jax_sbgemm._kernels.region.code import BOOL, INDEX, Buffer, Scalar
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, Buffer, Scalar, TooLong
 from jax_sbgemm._kernels.region.rules.elementwise import apply, widened
 from jax_sbgemm._kernels.region.team import Team, Value, computed
 
 SCATTERS = {"scatter": "", **{f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}}
+_MOST_PAIRS = 1 << 22  # Of an element and an update, which are all compared when compiling.
 
 
 class Start(NamedTuple):
@@ -132,10 +133,10 @@ def _write_windows(
     team: Team, name: str, operand: Value, updates: Value, windows: Windows, clips: bool
 ) -> Value:
     """Each element goes through the updates that might land on it, in their order."""
-    updates, place = (
-        team.settled(updates),
-        np.indices(operand.shape, INDEX).reshape(len(operand.shape), -1),
-    )
+    if operand.table.size * updates.table.size > _MOST_PAIRS:
+        raise TooLong
+    updates = team.settled(updates)
+    place = np.indices(operand.shape, INDEX).reshape(len(operand.shape), operand.table.size)
     may_land = np.repeat([windows.fits | clips], place.shape[1], axis=0)
     latitude = {start.axis: start.most for start in windows.starts}
     for axis, (own, of_updates) in enumerate(zip(place, windows.place, strict=True)):

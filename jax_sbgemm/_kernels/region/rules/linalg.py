@@ -24,7 +24,7 @@ def _cholesky(team: Team, _: Step, a: Value) -> Value:
         is_positive = team.always
         for j in range(n):
             below = [(i, row) for i, row in zip(lines, rows, strict=True) if j < len(row)]
-            column = team.allocate(ArrayType((n,), a.dtype))
+            column = team.vector(n, a.dtype)
             for i, row in below:
                 team.write(column, i.at, row[j], team.per_lane(i.owned))
             team.barrier()

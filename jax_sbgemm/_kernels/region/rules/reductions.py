@@ -1,15 +1,14 @@
-"""Products, reductions and running totals."""
+"""Reductions and running totals."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes, without
+from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._ir.region import Step
-from jax_sbgemm._kernels.region.code import BOOL, INDEX
+from jax_sbgemm._kernels.region.code import BOOL
 from jax_sbgemm._kernels.region.rules.elementwise import apply, widened
 from jax_sbgemm._kernels.region.team import Team, Value, numbered
 
@@ -21,50 +20,6 @@ REDUCTIONS = {
 }
 RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _FEWEST_TERMS_TO_SPLIT = 8
-
-
-def _product(
-    team: Team, step: Step, *factors: Value, labels: Sequence[str], conjugate: Sequence[bool]
-) -> Value:
-    """`labels` name the axes of both factors and of the result, as in einsum."""
-    (result,), (*own_labels, kept) = step.results, labels
-    sizes = {
-        x: n
-        for own, f in zip(own_labels, factors, strict=True)
-        for x, n in zip(own, f.shape, strict=True)
-    }
-    order = kept + without("".join(sizes), kept)
-    accumulator = result.dtype
-    if not dtypes.is_integer(accumulator):
-        accumulator = dtypes.float_accumulator(accumulator, [each.dtype for each in factors])
-
-    def terms_of(factor: Value, own: str) -> np.ndarray:
-        """The factor's element, by the result's element and the term."""
-        strides = {x: math.prod(factor.shape[nth + 1 :]) for nth, x in enumerate(own)}
-        parts = [np.arange(sizes[x], dtype=INDEX) * strides.get(x, 0) for x in order]
-        table = functools.reduce(np.add.outer, parts, np.zeros((), INDEX))
-        return table.reshape(math.prod(result.shape), -1)
-
-    factors = tuple(map(team.settled, factors))
-    shares = team.share_out(result, is_product=True)
-    # Elements in one row of a lane's tile read the same run of the first factor, and so on.
-    runs: dict[tuple[int, bytes], np.ndarray] = {}
-    pairs: list[list[tuple[int, bytes]]] = [[] for _ in shares]
-    for nth, table in enumerate(map(terms_of, factors, own_labels)):
-        for pair, share in zip(pairs, shares, strict=True):
-            pair.append(key := (nth, table[share.at, 0].tobytes()))
-            if key not in runs:
-                runs[key] = table[share.at].T
-    sums = [team.code.constant(0, accumulator)] * len(shares)
-    for k in range(table.shape[1]):
-        term = {
-            key: team.read(factors[key[0]], run[k])
-            .conjugated(conjugate[key[0]])
-            .converted(accumulator)
-            for key, run in runs.items()
-        }
-        sums = [x.plus_product(term[a], term[b]) for x, (a, b) in zip(sums, pairs, strict=True)]
-    return team.stored(result, shares, [each.converted(result.dtype) for each in sums])
 
 
 def _reduce(team: Team, step: Step, operand: Value, *, axes: Sequence[int]) -> Value:
@@ -140,5 +95,4 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("argmax", "argmin"), _place_of_extreme),
     **dict.fromkeys(RUNNING, _running),
-    "product": _product,
 }

@@ -1,0 +1,97 @@
+"""A region in a program that XLA splits over devices, by the means of per_shard.py.
+
+Only batch axes are split, so each device runs the same kernel on its own problems.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_sbgemm import _cache
+from jax_sbgemm._compat import spmd
+from jax_sbgemm._ir import Device, Formula, Gpu, Operand, Term, without
+from jax_sbgemm._ir.formula import alphabet
+from jax_sbgemm._ir.region import Placement
+from jax_sbgemm._primitive import region
+from jax_sbgemm._primitive.sharding import per_shard
+from jax_sbgemm._primitive.sharding.all_reduce import all_reduce
+from jax_sbgemm._primitive.sharding.partitioning import partitioned
+from jax_sbgemm._primitive.sharding.shards import Shards, divide
+
+
+def takes(avals: Sequence[Any], placements: Sequence[Placement], gpu: Gpu) -> bool:
+    """Whether a region with these operands and results can be split as they are."""
+    arrays = _labelled(avals, placements)
+    partition = partitioned(Device("cuda", gpu), arrays).partition
+    return bool(
+        partition and not partition.obstacle and not without(partition.split, arrays.labels)
+    )
+
+
+def lower(
+    ctx: spmd.RuleContext, *operands: Any, placements: Sequence[Placement], **params: Any
+) -> Sequence[Any]:
+    if not spmd.is_partitioned(ctx.module_context):
+        return region.lower(ctx, *operands, **params)
+    arrays = _labelled([*ctx.avals_in, *ctx.avals_out], placements).with_types()
+    teams, count = spmd.device_teams(ctx.module_context), len(operands)
+    key = _cache.key(
+        arrays.operands, params["plan"].stub, params["gpu"], teams.tolist(), _cache.source_digest()
+    )
+    partition = functools.partial(
+        _partition, arrays, teams, ctx.module_context.platforms[0], params
+    )
+    results = per_shard.placeholder(
+        ctx, operands, key, partition, arrays.operands[:count], arrays.operands[count:]
+    )
+    return [spmd.with_declared_sharding(ctx, each, nth)[0] for nth, each in enumerate(results)]
+
+
+def _labelled(avals: Sequence[Any], placements: Sequence[Placement]) -> Formula:
+    """A formula that only labels the arrays. Its own labels are the batch's."""
+    names = alphabet()
+    batch = "".join(next(names) for _ in placements[0])
+
+    def labels(aval: Any, at: Placement) -> str:
+        return "".join(batch[at.index(x)] if x in at else next(names) for x in range(aval.ndim))
+
+    arrays = tuple(Operand(x, labels(x, at)) for x, at in zip(avals, placements, strict=True))
+    return Formula((Term(arrays),), batch, np.dtype(bool), np.dtype(bool))
+
+
+def _partition(
+    arrays: Formula,
+    teams: np.ndarray,
+    platform: str,
+    params: dict[str, Any],
+    grids: Sequence[np.ndarray | None],
+) -> tuple[Any, list[np.ndarray]]:
+    summing = replace(arrays, labels="") if params["plan"].region.sums else arrays
+    shards = divide(summing, [*grids, None], teams, only=arrays.labels)
+    # A new thread is free of the caller's mesh, and of every other context of JAX's.
+    with ThreadPoolExecutor(1) as thread:
+        lowered = thread.submit(_lower_shard, shards, arrays.labels, platform, params).result()
+    return lowered, [shards.grid(each.labels) for each in arrays.operands]
+
+
+def _lower_shard(shards: Shards, batch: str, platform: str, params: dict[str, Any]) -> Any:
+    ports, local = params["plan"].region, shards.local
+    types = [jax.ShapeDtypeStruct(*each.value) for each in local.operands]
+    shapes = [each.shape for each in types[len(ports.inputs) :]]
+
+    def program(*values: jax.Array) -> list[jax.Array]:
+        own: dict[str, Any] = {"problems": math.prod(local.shape(batch)), "shapes": shapes}
+        results, first_sum = region.compute(*values, **params | own), len(ports.outputs)
+        if shards.summands > 1:
+            results[first_sum:] = (all_reduce(x, shards.sum_groups) for x in results[first_sum:])
+        return results
+
+    with jax.enable_x64():
+        traced = jax.jit(program, keep_unused=True).trace(*types[: len(ports.inputs)])
+        return traced.lower(lowering_platforms=(platform,))

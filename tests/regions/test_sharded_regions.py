@@ -1,0 +1,62 @@
+"""Regions on four devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import region_forcing
+from jax.sharding import PartitionSpec as P
+from meshes import AUTO, EXPLICIT, XY, collectives, mesh_of, native_shapes, place
+
+import jax_sbgemm as sb
+
+pytestmark = [pytest.mark.no_gpu, pytest.mark.usefixtures("planned_for_gpu", "fresh_caches")]
+
+
+def solved(a, w):
+    x = jax.lax.linalg.triangular_solve(a, a * a, lower=True)
+    return x, jnp.einsum("...ij,jk,...lk->...il", x, w, x)
+
+
+def gradient(a, w):
+    return jax.grad(lambda a, w: jnp.sin(solved(a, w)[1]).sum(), (0, 1))(a, w)
+
+
+def manual(f, *names):
+    return jax.shard_map(f, in_specs=(P(names), P()), out_specs=P(names), axis_names=set(names))
+
+
+def compile_and_check(f, reference, mesh, batch, spec):
+    a = oracle.random((*batch, 2, 2), "float64")
+    arguments = a @ a.mT + np.eye(2), oracle.random((2, 2), "float64", 1)
+    expected = region_forcing.on_cpu(reference, *arguments)
+    with jax.set_mesh(mesh), region_forcing.forced() as regions:
+        placed = place(mesh, arguments, (spec, P()))
+        compiled = jax.jit(sb.accelerate(f)).lower(*placed).compile()
+        lowered = len(regions)
+        assert str(sb.explain(sb.accelerate(f), "sm_90")(*placed)).count("Region ") == lowered
+    for result, wanted in zip(compiled(*placed), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-11, equal_nan=False)
+    return lowered, compiled.as_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"), [(AUTO, ""), (EXPLICIT, ""), (AUTO, "xy"), (AUTO, "x")], ids=str
+)
+def test_a_sharded_batch_stays_sharded(kind, names):
+    f = manual(solved, *names) if names else solved
+    count, text = compile_and_check(f, solved, mesh_of(kind), [280], XY)
+    assert (count, native_shapes(text), collectives(text)) == (1, [(70, 4)], [])
+
+
+@pytest.mark.parametrize("spec", [XY, P("y", "x"), P(None, "x")], ids=str)
+def test_a_shared_operands_gradient_costs_one_all_reduce(spec):
+    count, text = compile_and_check(gradient, gradient, mesh_of(AUTO), [80, 66], spec)
+    assert (count, collectives(text)) == (1, ["all-reduce"])
+    assert native_shapes(text) == [(80 * 66 // (2 if spec[0] is None else 4), 4)]
+
+
+def test_split_matrices_give_the_right_values():
+    count, _ = compile_and_check(solved, solved, mesh_of(AUTO), [280], P("x", "y"))
+    assert count == 1
