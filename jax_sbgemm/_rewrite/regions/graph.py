@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jax_sbgemm._ir.region import Placement
+from jax_sbgemm._ir.region import FACTORIZATIONS, Placement
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.regions.axes import Operation, operation_of
 
@@ -64,10 +64,12 @@ class Graph:
         self._constants = set[int]()
         for nth, each in enumerate(jaxpr.eqns):
             makers = (self.makers.get(x) for x in variables(each.invars))
-            if self._constants.issuperset(makers) and self.operation(nth):
+            operation = self._constants.issuperset(makers) and self.operation(nth)
+            if operation and operation.name not in ("product", *FACTORIZATIONS):
                 self._constants.add(nth)
 
     def is_constant(self, nth: int) -> bool:
+        """Whether it is made from literals alone, by cheap steps."""
         return nth in self._constants
 
     def predecessors(self, nth: int) -> list[int]:
