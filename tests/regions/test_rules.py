@@ -31,8 +31,8 @@ RENAMED = {
     "one_minus_square": getattr(lax, "one_minus_square", lambda x: (1 - x) * (1 + x)),
     # In 16 bits, JAX's own is 5% off at 20.
     "exp2": lambda x: lax.exp2(jnp.where(x == 20, 2, x)),
-    # The sine of a huge angle is all rounding.
-    "pow": lambda x, y: lax.pow(x, jnp.where(jnp.isfinite(y) & (abs(y) > 1e10), 3, y)),
+    # A huge base or exponent makes a large angle, whose sine magnifies its rounding.
+    "pow": lambda *xs: lax.pow(*(jnp.where(jnp.isfinite(x) & (abs(x) > 1e10), 3, x) for x in xs)),
     # JAX's versions disagree where both parts are infinite.
     "exp": lambda x: lax.exp(jnp.where(jnp.isinf(x.real) & jnp.isinf(x.imag), 1, x)),
     "log2": jnp.log2,

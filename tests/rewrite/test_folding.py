@@ -27,7 +27,7 @@ def unbuilt_kernel(native, monkeypatch):
 
 
 def lower(f, *arguments):
-    return jax.jit(sb.accelerate(functools.partial(f, jnp))).lower(*arguments)
+    return jax.jit(sb.accelerate(functools.partial(f, jnp), regions=False)).lower(*arguments)
 
 
 def operations(lowered):
@@ -71,7 +71,7 @@ ONE_CALL = {
 def test_neighbours_become_part_of_the_call(native, force, name):
     f, arguments = ONE_CALL[name], cubes("complex128")
     force("kernel")
-    (plan,) = sb.explain(sb.accelerate(functools.partial(f, jnp)))(*arguments)
+    (plan,) = sb.explain(sb.accelerate(functools.partial(f, jnp), regions=False))(*arguments)
     assert plan.route == "kernel"
     lowered = lower(f, *arguments)
     assert operations(lowered) == ["custom_call"]

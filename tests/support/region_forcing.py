@@ -7,6 +7,7 @@ import pytest
 
 import jax_sbgemm as sb
 from jax_sbgemm._kernels.region import search
+from jax_sbgemm._kernels.region.code import TooLong
 from jax_sbgemm._kernels.region.plan import make_plan
 from jax_sbgemm._rewrite.regions import alternative, finding, growth
 
@@ -30,7 +31,8 @@ def forced(lanes=None, batch=None):
         return [[label] for label, size in pairs if size == batch and label is not None]
 
     def best_plan(region, gpu):
-        return make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
+        with contextlib.suppress(TooLong):
+            return make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finding, "with_regions", with_regions)
