@@ -103,9 +103,8 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
                 return device
             return partitioned(device, formula.with_values(x.value.aval for x in formula.operands))
 
-        return Plans(
-            _Walk(device_of, finding.usable_gpu(device), spread).plans(jaxpr, Place.PROGRAM)
-        )
+        walk = _Walk(device_of, finding.usable_gpu(device), spread)
+        return Plans(walk.plans(jaxpr, Place.PROGRAM))
 
     return plans
 
@@ -182,18 +181,12 @@ class _Walk:
         return plans
 
     def _with_regions(self, jaxpr: core.Jaxpr, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
+        avals: Any = (each.aval for each in jaxpr.invars)
+        meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
+        is_split = _spans_devices(meshes, self._is_spread)
         try:
-            if (
-                self._gpu
-                and finding.may_have_regions(jaxpr)
-                and not (self._failure or self._obstacle)
-            ):
-                meshes = [
-                    each.aval.sharding.mesh
-                    for each in jaxpr.invars
-                    if hasattr(each.aval, "sharding")
-                ]
-                is_split = _spans_devices(meshes, self._is_spread)
+            is_wanted = finding.may_have_regions(jaxpr) and not (self._failure or self._obstacle)
+            if self._gpu and is_wanted:
                 return finding.with_regions(jaxpr, self._gpu, place, is_split)
         except Exception as error:
             self._fail(error)

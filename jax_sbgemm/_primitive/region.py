@@ -1,4 +1,4 @@
-"""The equation that stands for a region. It is made while lowering, so it needs no other rule."""
+"""The equation that stands for a region. It is made while lowering, so nothing transforms it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,15 +15,16 @@ from jax_sbgemm._routes.aliasing import guard_result
 
 region_p = core.Primitive("sbgemm_region")
 region_p.multiple_results = True
+region_p.def_abstract_eval(lambda *_, avals, **__: avals)
 
 
 def compute(
-    *operands: jax.Array, plan: RegionPlan, problems: int, gpu: Gpu, shapes: Sequence[Sequence[int]]
+    *operands: jax.Array, plan: RegionPlan, problems: int, gpu: Gpu, avals: Sequence[Any]
 ) -> list[jax.Array]:
     results = [guard_result(x, Device("cuda", gpu)) for x in plan.call(operands, problems, gpu)]
     first_sum = len(plan.region.outputs)
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
-    return [*map(lax.reshape, results, shapes)]
+    return [lax.reshape(x, aval.shape) for x, aval in zip(results, avals, strict=True)]
 
 
 def lower(ctx: spmd.RuleContext, *operands: Any, **params: Any) -> Sequence[Any]:

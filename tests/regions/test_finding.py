@@ -283,3 +283,21 @@ def test_one_problem_with_no_batch(planned_for_gpu):
     total, signs = run(f, a := oracle.random((2, 2), "float64"), holds=["dynamic_update_slice"])
     assert_close(total, np.linalg.inv(a).sum())
     assert signs.all()
+
+
+def test_loops_and_branches_have_regions_in_their_bodies(planned_for_gpu):
+    def step(x, a):
+        x = jnp.linalg.solve(a, x)
+        return x, x
+
+    def f(x, a):
+        stacks = [lax.scan(step, x, a, unroll=unroll)[1] for unroll in (1, 2, True)]
+        stacks.append(lax.scan(step, x, a[:1])[1])
+        _, y = lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, step(c[1], a[0])[0]), (0, x))
+        return stacks, y, lax.cond(x[0, 0, 0] > 0, step, jax.checkpoint(step), x, a[1])
+
+    x, a = oracle.random((70, 2, 2), "float64"), oracle.random((5, 70, 2, 2), "float64", 1)
+    with region_forcing.forced() as regions:
+        results = jax.jit(sb.accelerate(f))(x, a)
+    assert len(regions) >= 5
+    assert_close(results, on_cpu(f, x, a))

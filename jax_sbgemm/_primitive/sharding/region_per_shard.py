@@ -83,15 +83,15 @@ def _partition(
 def _lower_shard(shards: Shards, batch: str, platform: str, params: dict[str, Any]) -> Any:
     ports, local = params["plan"].region, shards.local
     types = [jax.ShapeDtypeStruct(*each.value) for each in local.operands]
-    shapes = [each.shape for each in types[len(ports.inputs) :]]
+    operands, avals = types[: len(ports.inputs)], types[len(ports.inputs) :]
 
     def program(*values: jax.Array) -> list[jax.Array]:
-        own: dict[str, Any] = {"problems": math.prod(local.shape(batch)), "shapes": shapes}
+        own: dict[str, Any] = {"problems": math.prod(local.shape(batch)), "avals": avals}
         results, first_sum = region.compute(*values, **params | own), len(ports.outputs)
         if shards.summands > 1:
             results[first_sum:] = (all_reduce(x, shards.sum_groups) for x in results[first_sum:])
         return results
 
     with jax.enable_x64():
-        traced = jax.jit(program, keep_unused=True).trace(*types[: len(ports.inputs)])
+        traced = jax.jit(program, keep_unused=True).trace(*operands)
         return traced.lower(lowering_platforms=(platform,))

@@ -87,11 +87,8 @@ def _written_bytes(graph: Graph, product: int) -> int:
             break
         if operation.name == "reduce_sum":
             terms, total = graph.equations[nth].invars[0], graph.equations[nth].outvars[0]
-            return (
-                count_bytes(total)
-                if max(operation.params["axes"], default=0) < terms.aval.ndim - 2
-                else size
-            )
+            is_folded = max(operation.params["axes"], default=0) < terms.aval.ndim - 2
+            return count_bytes(total) if is_folded else size
     return size
 
 

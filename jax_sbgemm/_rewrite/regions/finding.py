@@ -8,7 +8,7 @@ from jax.extend import core
 
 from jax_sbgemm._compat import tags
 from jax_sbgemm._ir import Device, Gpu
-from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._ir.region import FACTORIZATIONS, Region
 from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
 from jax_sbgemm._kernels.region.plan import RegionPlan
 from jax_sbgemm._kernels.region.search import best_plan
@@ -19,7 +19,7 @@ from jax_sbgemm._rewrite.planning import Place
 from jax_sbgemm._rewrite.regions import alternative, opening
 from jax_sbgemm._rewrite.regions.description import Description, describe
 from jax_sbgemm._rewrite.regions.graph import Graph
-from jax_sbgemm._rewrite.regions.growth import Growth, Members, first_part
+from jax_sbgemm._rewrite.regions.growth import Growth, Members
 from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 
 # The estimates are rough, so only a clear lead counts. A lone product has routes that are tuned for
@@ -63,7 +63,8 @@ def with_regions(
     # A loop that waits for its launches can get slower from any change to its step.
     if place is Place.LOOP and all(each.primitive.name not in FACTORIZATIONS for each in seeds):
         seconds = (alternative.least_seconds(graph, graph.makers[x.outvars[0]], gpu) for x in seeds)
-        seeds *= sum(seconds) >= SLOWEST_SCAN_STEP
+        if sum(seconds) < SLOWEST_SCAN_STEP:
+            return jaxpr, {}
     for seed in seeds:
         nth = graph.makers.get(seed.outvars[0])
         if nth is None or graph.equations[nth] is not seed:
@@ -85,34 +86,28 @@ def _grow(
     growth = Growth(graph, seed, batch)
     members, lead = growth.members(), _LEAST_LEAD
     while seed in members:
-        result, placement = members[seed].results[0]
-        extents = [int(result.aval.shape[axis]) for axis in placement]  # type: ignore[attr-defined]
-        description, problems = (
-            describe(graph, members, growth.copies(members), extents),
-            math.prod(extents),
-        )
+        description = describe(graph, members, growth.copies(members), growth.extents)
         seeds = [nth for nth in members if alternative.is_seed(graph, nth)]
         is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
         apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)
         apart -= alternative.wall_bytes(graph, members) / gpu.bandwidth
-        limit = apart / max(lead, _LEAD_OF_A_PRODUCT * is_lone)
-        region = description.region
-        # Planning takes long, so first see whether a kernel at the floor would pay.
-        is_hopeful = region.moved_bytes(problems) / gpu.bandwidth + HOST_LAUNCH < limit
-        plan = (
-            best_plan(region, gpu)
-            if is_hopeful and (not is_split or _splits(description, gpu))
-            else None
-        )
-        if plan and (seconds := plan.seconds(problems, gpu)) < limit:
-            ends = _ends(graph, members, growth.obstacles)
-            return Found(plan, problems, members, description, apart - seconds, ends)
+        limit, problems = apart / max(lead, _LEAD_OF_A_PRODUCT * is_lone), math.prod(growth.extents)
+        may_run = not is_split or _splits(description, gpu)
+        if may_run and (plan := _plan_within(limit, description.region, problems, gpu)):
+            saved, ends = apart - plan.seconds(problems, gpu), growth.ends(members)
+            return Found(plan, problems, members, description, saved, ends)
         if is_lone:
             break
-        part = growth.trimmed(first_part(graph, members, seed))
-        growth.obstacles |= dict.fromkeys(members.keys() - part, "more would not fit, or not pay")
-        members, lead = part, _LEAD_OF_A_PART
+        members, lead = growth.cut(members), _LEAD_OF_A_PART
     return None
+
+
+def _plan_within(seconds: float, region: Region, problems: int, gpu: Gpu) -> RegionPlan | None:
+    # Planning takes long, so first see whether a kernel at the floor would do.
+    if region.moved_bytes(problems) / gpu.bandwidth + HOST_LAUNCH >= seconds:
+        return None
+    plan = best_plan(region, gpu)
+    return plan if plan and plan.seconds(problems, gpu) < seconds else None
 
 
 def _splits(description: Description, gpu: Gpu) -> bool:
@@ -124,17 +119,10 @@ def _splits(description: Description, gpu: Gpu) -> bool:
     )
 
 
-def _ends(graph: Graph, members: Members, obstacles: dict[int, str]) -> list[str]:
-    beside = {x for nth in members for x in (*graph.makers_of(nth), *graph.readers_of(nth))}
-    stopped = sorted((beside - members.keys()) & obstacles.keys())
-    return [*dict.fromkeys(f"{graph.equations[x].primitive.name}: {obstacles[x]}" for x in stopped)]
-
-
 def _call(found: Found, seed: Any, gpu: Gpu) -> core.JaxprEqn:
     _, operands, results, placements = found.description
-    shapes = tuple(each.aval.shape for each in results)  # type: ignore[attr-defined]
-    params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "shapes": shapes}
-    params["placements"] = placements
+    params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "placements": placements}
+    params["avals"] = tuple(each.aval for each in results)
     return seed.replace(primitive=region_p, invars=operands, outvars=results, params=params)
 
 

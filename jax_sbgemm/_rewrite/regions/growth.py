@@ -27,7 +27,7 @@ class Growth:
         self._graph, self._seed, self._rank = graph, seed, len(batch)
         self._reached: Members = {}
         self._views: Members = {}  # Of arrays made outside. They stay there too, as they are free.
-        self.obstacles: dict[int, str] = {}
+        self._obstacles: dict[int, str] = {}
         self._flood(batch)
 
     def members(self) -> Members:
@@ -41,16 +41,35 @@ class Growth:
             if not members[nth].is_sum and kept.issuperset(self._graph.readers_of(nth)):
                 kept.add(nth)
         reason = "it is also reached through something outside"
-        self.obstacles |= dict.fromkeys(members.keys() - kept, reason)
-        return self.trimmed({nth: members[nth] for nth in members if nth in kept})
+        self._obstacles |= dict.fromkeys(members.keys() - kept, reason)
+        return self._trimmed({nth: members[nth] for nth in members if nth in kept})
 
-    def trimmed(self, members: Members) -> Members:
+    @property
+    def extents(self) -> list[int]:
+        """Of the batch axes."""
+        result: Any
+        result, placement = self._reached[self._seed].results[0]
+        return [int(result.aval.shape[axis]) for axis in placement]
+
+    def cut(self, members: Members) -> Members:
+        part = self._trimmed(_first_part(self._graph, members, self._seed))
+        self._obstacles |= dict.fromkeys(members.keys() - part, "more would not fit, or not pay")
+        return part
+
+    def ends(self, members: Members) -> list[str]:
+        """The equations next to them, and why each is not among them."""
+        graph = self._graph
+        beside = {x for nth in members for x in (*graph.makers_of(nth), *graph.readers_of(nth))}
+        stopped = sorted((beside - members.keys()) & self._obstacles.keys())
+        reasons = (f"{graph.equations[x].primitive.name}: {self._obstacles[x]}" for x in stopped)
+        return [*dict.fromkeys(reasons)]
+
+    def _trimmed(self, members: Members) -> Members:
         """Without last moves that would only add to what is written, or scatter it."""
         graph, members = self._graph, dict(members)
         for nth, member in reversed([*members.items()]):
-            if member.operation.name in (*VIEWS, "pad", "tile") and members.keys().isdisjoint(
-                graph.readers_of(nth)
-            ):
+            is_move = member.operation.name in (*VIEWS, "pad", "tile")
+            if is_move and members.keys().isdisjoint(graph.readers_of(nth)):
                 (source, before), (result, after) = member.operands[0], member.results[0]
                 is_written = any(
                     x not in members for y in variables([source]) for x in graph.readers[y]
@@ -111,10 +130,8 @@ class Growth:
                 if isinstance(atom, core.Var) and None not in placement:
                     waiting += self._neighbours(atom, placement)
         for nth, member in sorted(self._reached.items()):
-            inside = (
-                x for x in graph.makers_of(nth) if x in self._reached and x not in self._views
-            )
-            is_view = member.operation.name in VIEWS and not any(True for _ in inside)
+            inside = (self._reached.keys() & graph.makers_of(nth)) - self._views.keys()
+            is_view = member.operation.name in VIEWS and not inside
             if is_view or (graph.is_constant(nth) and not member.lacks_batch):
                 self._views[nth] = member
 
@@ -127,7 +144,7 @@ class Growth:
             if not 0 <= nth < len(graph.equations) or nth in self._reached:
                 continue
             if not (operation := graph.operation(nth)):
-                self.obstacles[nth] = "regions do not take it"
+                self._obstacles[nth] = "regions do not take it"
                 continue
             arrays = (*graph.equations[nth].invars, *graph.equations[nth].outvars)
             labels = next(x for x, y in zip(operation.labels, arrays, strict=True) if y is variable)
@@ -140,14 +157,14 @@ class Growth:
         result, placement = member.results[0]
         can_sum = placement.count(None) == self._rank and not dtypes.is_half(result.aval.dtype)  # type: ignore[attr-defined]
         if None in batch or (member.lacks_batch and not (member.is_sum and can_sum)):
-            self.obstacles[nth] = "it mixes problems"
+            self._obstacles[nth] = "it mixes problems"
         elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
             # A constant that differs from problem to problem is read from memory.
-            self.obstacles[nth] = "regions do not take it"
+            self._obstacles[nth] = "regions do not take it"
         elif not _is_small(member):
-            self.obstacles[nth] = "its arrays are too large"
+            self._obstacles[nth] = "its arrays are too large"
         elif not self._agrees(nth, member):
-            self.obstacles[nth] = "it takes other axes for the batch"
+            self._obstacles[nth] = "it takes other axes for the batch"
         else:
             return member
         return None
@@ -187,7 +204,7 @@ def _is_small(member: Member) -> bool:
     return max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
 
 
-def first_part(graph: Graph, members: Members, seed: int) -> Members:
+def _first_part(graph: Graph, members: Members, seed: int) -> Members:
     """From about a third to three quarters of them, cut where least data crosses."""
     order, crossing, bytes_after = list(members), 0, {}
     freed: dict[int, int] = collections.defaultdict(int)
