@@ -29,6 +29,8 @@ MEMORY, RACES = "address,undefined", "thread"
 
 _ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
 _ITEM_SIZES["bool"] = 1
+# The same checks, as calls, which compile sooner than inline code.
+_QUICKER = ["-pipe", "--param=asan-instrumentation-with-call-threshold=0"]
 _ENTRY = "void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }\n"
 # Sanitizers need a fixed address space on recent kernels. A stuck barrier ends in the timeout.
 _RUN = "ASAN_OPTIONS=detect_leaks=0 timeout 300 setarch -R"
@@ -77,7 +79,7 @@ class EmulatedGpu:
 
     def cubin(self, stub):
         """What the stand-in driver takes for one: see driver.cc."""
-        flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all"]
+        flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all", *_QUICKER]
         program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
         with self._compiling:
             if not program.exists():
