@@ -224,7 +224,7 @@ class _Walk:
 
 
 def _of_region(found: Found, number: int) -> list[Plan]:
-    members = found.members.values()
+    members = [each for member in found.members.values() for each in member.walk()]
     counts = collections.Counter(each.operation.name for each in members)
     held = ", ".join(f"{count} {name}" for name, count in counts.most_common())
     ends = "; ".join(found.ends) or "the function's arguments and results"

@@ -66,6 +66,19 @@ def what_runs_on_cuda(equation: Any) -> tuple[Any, Sequence[Any]]:
     return called(equation), operands
 
 
+def checkpointed(equation: Any) -> Any:
+    """The jaxpr of a `jax.checkpoint` without effects, or None."""
+    is_checkpoint = equation.primitive.name in ("remat2", "checkpoint")
+    return equation.params["jaxpr"] if is_checkpoint and not equation.effects else None
+
+
+def is_plain_scan(equation: Any) -> bool:
+    """Its arrays' ranks say which are stacked, so the parameters that count them go unread."""
+    known = ("jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out")
+    is_scan = equation.primitive is jax.lax.scan_p
+    return is_scan and is_plain(equation, known) and not body(equation).consts
+
+
 def body(call: Any) -> Any:
     """The closed jaxpr of a loop, or of a call that `called` takes."""
     return call.params[_BODY[call.primitive.name]]

@@ -8,6 +8,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_sbgemm._ir.formula import ArrayType
 
 FACTORIZATIONS = ("cholesky", "lu", "triangular_solve")
@@ -23,6 +25,25 @@ class Step(NamedTuple):
     operands: tuple[int, ...]
     results: tuple[ArrayType, ...]
     params: tuple[tuple[str, Hashable], ...] = ()
+
+
+class Loop(NamedTuple):
+    """A scan's parameter. Its operands are constants, the carry, and the stacks that it reads.
+
+    The body numbers its own values: the index of the step, the operands, and then its results.
+    """
+
+    operands: tuple[ArrayType, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]  # The next carry, and then what is stacked.
+    carry: range  # Among the operands.
+    length: int
+    reverse: bool
+
+    @property
+    def types(self) -> list[ArrayType]:
+        made = (each for step in self.steps for each in step.results)
+        return [ArrayType((), np.dtype(np.int32)), *self.operands, *made]
 
 
 class Role(NamedTuple):
@@ -50,12 +71,20 @@ class Strides(NamedTuple):
 
 
 class Port(NamedTuple):
-    """An array in memory, and the value that each problem has of it."""
+    """An array in memory, and the value that each problem has of it.
+
+    Of an array that a scan takes or stacks, all fields but `steps` describe one step's slice.
+    """
 
     value: int
     type: ArrayType
     strides: Strides | None = None  # None if whole problems follow one another, or it is shared.
     total: int = 0  # The size of an array that lacks a batch axis, and otherwise 0.
+    steps: int = 0
+
+    @property
+    def slices(self) -> int:
+        return self.steps or 1
 
     @property
     def size(self) -> int:
@@ -78,7 +107,7 @@ class Region(NamedTuple):
 
     def moved_bytes(self, problems: int) -> int:
         ports = self.inputs + self.outputs
-        return sum(x.total * x.type.dtype.itemsize or x.nbytes * problems for x in ports)
+        return sum((x.total or x.size * problems) * x.slices * x.type.dtype.itemsize for x in ports)
 
     @property
     def types(self) -> list[ArrayType]:

@@ -79,6 +79,7 @@ class RegionCosts(NamedTuple):
     byte: float = 0.00341  # Copied between global and shared memory.
     gap: float = 0.648
     spill: float = 0.722  # The growth in instructions, were twice the registers wanted.
+    mma: float = 24  # In instructions.
     # Exponents.
     onset: float = 1.96  # Of the misses.
     sharing: float = 0.697  # Of a block's warps, in the misses.
@@ -109,8 +110,8 @@ HOST_LAUNCH = 2e-6
 KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
 CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 SOLVER_CALL = 1e-5  # JAX's call of a factorization or a triangular solve, with its copies.
-# XLA takes from 6 us to this long over a step of a scan, and any change to the step can tip it.
-SLOWEST_SCAN_STEP = 25e-6
+# What XLA takes over a brief step of a scan. Any change to the step can tip it from one to the other.
+FASTEST_SCAN_STEP, SLOWEST_SCAN_STEP = 6e-6, 25e-6
 
 # Real multiply-adds a second. The libraries' are for rows that start on 16 bytes, and for others.
 FUSED_RATE = 3e12

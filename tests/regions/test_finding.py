@@ -12,7 +12,7 @@ import pytest
 import random_regions
 import region_forcing
 from jax import lax
-from region_forcing import on_cpu, run
+from region_forcing import assert_close, on_cpu, run
 
 import jax_sbgemm as sb
 from benchmarks.calibration import fit_regions
@@ -48,13 +48,6 @@ def plans_of(f, *shapes, dtype="float32", target="sm_90", regions=True):
 
 def count_regions(plans):
     return str(plans).count("Region ")
-
-
-def assert_close(results, expected, tolerance=1e-11):
-    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
-        np.testing.assert_allclose(
-            result, wanted, rtol=0, atol=tolerance * abs(wanted).max(), equal_nan=False
-        )
 
 
 def squared(f):

@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import numpy as np
 import pytest
 
 import jax_sbgemm as sb
@@ -47,7 +48,8 @@ def forced(lanes=None, batch=None):
 
 def held(regions):
     """The names of the primitives in them."""
-    return {x.equation.primitive.name for each in regions for x in each.members.values()}
+    members = (member for each in regions for member in each.members.values())
+    return {each.equation.primitive.name for member in members for each in member.walk()}
 
 
 def run(f, *arguments, lanes=None, any_seed=False, holds=()):
@@ -63,3 +65,9 @@ def on_cpu(f, *arguments):
     """By JAX's own rules."""
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(jax.jit(f)(*arguments))
+
+
+def assert_close(results, expected, tolerance=1e-11):
+    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        bound = tolerance * abs(wanted).max()
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=bound, equal_nan=False)

@@ -80,6 +80,25 @@ INLINE u32 reduce_maximum(u32 word) {
   return word;
 }
 
+// So that constant offsets from it stay offsets, and are not each added up from its parts.
+template <class T>
+INLINE T* unknown_to_compiler(T* global) {
+  u64 address = __cvta_generic_to_global(global);
+  asm("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// To 23 bits in f32 and 20 in f64. Subnormal numbers count as zero, as arguments and as results.
+INLINE f32 approximate_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE f64 approximate_reciprocal(f64 x) {
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+
 // Byte i of the result is byte (selector >> 4i) & 7 of high:low.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);

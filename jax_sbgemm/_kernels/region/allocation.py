@@ -5,7 +5,7 @@ import math
 
 from jax_sbgemm._ir import round_up
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
-from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar, count_words
+from jax_sbgemm._kernels.region.code import READS, WRITES, Buffer, Kind, Scalar, count_words
 from jax_sbgemm._kernels.region.emitter import Emitted
 from jax_sbgemm._kernels.region.team import CHUNK_BYTES
 
@@ -19,27 +19,38 @@ def without_idle_barriers(lines: list[Scalar]) -> list[Scalar]:
         if stretches:
             stretches[-1].append(line)
     kept = [*itertools.takewhile(lambda line: line.kind is not Kind.BARRIER, lines)]
-    before = {Kind.STORE}  # The copies from global memory.
+    before = {Kind.COPY_IN}
     for stretch in stretches:
-        after = {line.kind for line in stretch} & {Kind.LOAD, Kind.STORE}
-        is_needed = before and after and Kind.STORE in before | after
+        kinds = {line.kind for line in stretch}
+        after = kinds & (READS | WRITES)
+        is_needed = before and after and WRITES & (before | after)
         if is_needed or stretch is stretches[-1]:
             kept.append(stretch[0])
             before = set()
         kept += stretch[1:]
-        before |= after
+        # A loop's last stretch comes before its first too.
+        before |= after | (WRITES if Kind.LOOP in kinds else set())
     return kept
 
 
 def place_buffers(emitted: Emitted, teams: int) -> tuple[dict[Buffer, int], int]:
     """Their offsets, and the bytes of all. Two may overlap only if a barrier parts their uses."""
-    lives: dict[Buffer, tuple[float, float]] = dict.fromkeys(emitted.inputs, (0, 0))
-    barriers = 0
+    stacked = {x.buffer for x in emitted.lines if x.kind in (Kind.COPY_IN, Kind.COPY_OUT)}
+    lives: dict[Buffer, tuple[float, float]] = {
+        x: (0, 0) for x in emitted.inputs if x not in stacked
+    }
+    barriers, loop_starts = 0, []
     for line in emitted.lines:
         barriers += line.kind is Kind.BARRIER
         if line.buffer:
             lives[line.buffer] = lives.get(line.buffer, (barriers,))[0], barriers
-    lives |= {each: (lives[each][0], math.inf) for each in emitted.outputs}
+        elif line.kind is Kind.LOOP:
+            loop_starts.append(barriers)
+        elif line.kind is Kind.END:
+            # Every step reads again what was stored before the loop.
+            start = loop_starts.pop()
+            lives |= {x: (a, barriers) for x, (a, z) in lives.items() if a <= start < z}
+    lives |= {x: (lives[x][0], math.inf) for x in emitted.outputs if x not in stacked}
     lives |= dict.fromkeys(emitted.sums, (0, math.inf))
 
     def size(buffer: Buffer) -> int:
@@ -59,15 +70,26 @@ def place_buffers(emitted: Emitted, teams: int) -> tuple[dict[Buffer, int], int]
 
 def most_alive(lines: list[Scalar]) -> int:
     """In registers, with the lines in this order. Masks and addresses are cheap to make again."""
-    from_memory = set[Scalar]()
-    for line in lines:
-        if line.kind is Kind.LOAD or not from_memory.isdisjoint(line.operands):
-            from_memory.add(line)
+    from_memory: dict[Scalar, int] = {}  # With their places among the lines.
+    uses: list[list[Scalar]] = []
+    loop_starts = []
+    for nth, line in enumerate(lines):
+        operands = line.operands[line.kind is Kind.ASSIGNMENT :]
+        uses.append([each for each in operands if each in from_memory])
+        if uses[nth] or line.kind in (Kind.LOAD, Kind.VARIABLE):
+            from_memory[line] = nth
+        if line.kind is Kind.LOOP:
+            loop_starts.append(nth)
+        elif line.kind is Kind.END:
+            start = loop_starts.pop()
+            older = {x for used in uses[start:] for x in used if from_memory[x] < start}
+            uses[nth] = [each for each in older if each.kind is not Kind.VARIABLE]
     alive, words, most = set[Scalar](), 0, 0
-    for line in reversed(lines):
-        words -= count_words(line.dtype) * (line in alive)
-        for operand in from_memory.intersection(line.operands) - alive:
-            alive.add(operand)
-            words += count_words(operand.dtype)
+    for line, used in zip(reversed(lines), reversed(uses), strict=True):
+        if (made := line.operands[0] if line.kind is Kind.ASSIGNMENT else line) in alive:
+            alive.remove(made)
+            words -= count_words(made.dtype)
+        words += sum(count_words(each.dtype) for each in set(used) - alive)
+        alive.update(used)
         most = max(most, words)
     return most

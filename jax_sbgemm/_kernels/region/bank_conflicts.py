@@ -14,14 +14,16 @@ Accesses = collections.Counter[tuple[tuple[int, ...], int]]
 
 
 class Traffic(NamedTuple):
-    instructions: int
+    written: int  # Instructions in the code.
+    instructions: int  # And those that run.
     wavefronts: int
 
 
 def space_buffers(lines: Sequence[Scalar], lanes: int) -> Traffic:
     """Sets each buffer's stride. Returns what the accesses then take."""
     instructions = wavefronts = 0
-    for buffer, accesses in _accesses(lines).items():
+    by_buffer, written = _accesses(lines)
+    for buffer, accesses in by_buffer.items():
         item, strides = buffer.dtype.itemsize, [buffer.stride]
         # A copy from global memory needs whole chunks. It is faster for having no gaps.
         if buffer.stride * item % CHUNK_BYTES == 0 and buffer.stride and lanes < WARP:
@@ -34,28 +36,34 @@ def space_buffers(lines: Sequence[Scalar], lanes: int) -> Traffic:
         )
         instructions += accesses.total()
         wavefronts += counts[buffer.stride]
-    return Traffic(instructions, wavefronts)
+    return Traffic(written, instructions, wavefronts)
 
 
-def _accesses(lines: Sequence[Scalar]) -> dict[Buffer, Accesses]:
-    """Between two barriers, the compiler merges the accesses to neighbouring elements."""
+def _accesses(lines: Sequence[Scalar]) -> tuple[dict[Buffer, Accesses], int]:
+    """Those that run, and how many are written out.
+
+    Between two barriers, the compiler merges the accesses to neighbouring elements.
+    """
     runs: dict[tuple, set[int]] = collections.defaultdict(set)
-    barriers = 0
+    barriers = written = 0
     for line in lines:
         barriers += line.kind is Kind.BARRIER
         if line.buffer and (at := line.address):
-            runs[line.buffer, at.of_lanes, barriers, line.kind, at.base].add(at.offset)
+            runs[line.buffer, at.of_lanes, line.repeats, barriers, line.kind, at.base].add(
+                at.offset
+            )
     accesses: dict[Buffer, Accesses] = collections.defaultdict(Accesses)
-    for (buffer, of_lanes, *_), offsets in runs.items():
+    for (buffer, of_lanes, repeats, *_), offsets in runs.items():
         width = math.gcd(CHUNK_BYTES // buffer.dtype.itemsize, buffer.stride, *of_lanes)
         while offsets:
             whole = [
                 x for x in offsets if x % width == 0 and offsets.issuperset(range(x, x + width))
             ]
-            accesses[buffer][of_lanes, width] += len(whole)
+            accesses[buffer][of_lanes, width] += len(whole) * repeats
+            written += len(whole)
             offsets = offsets.difference(*(range(x, x + width) for x in whole))
             width //= 2
-    return accesses
+    return accesses, written
 
 
 def _wavefronts(accesses: Accesses, stride: int, item: int, lanes: int) -> int:

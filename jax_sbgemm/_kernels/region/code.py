@@ -1,9 +1,9 @@
-"""Straight-line code for one lane: numbered scalars, and the shared memory that they pass through.
+"""The code of one lane: numbered scalars, and the shared memory that they pass through.
 
 Equal expressions get one number, and whatever no result needs is dropped at the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -27,7 +27,18 @@ class Kind(Enum):
     LOAD = auto()
     STORE = auto()
     SHUFFLE = auto()
+    MMA = auto()
     BARRIER = auto()
+    COPY_IN = auto()  # A loop step's slice of a stacked array, from global memory.
+    COPY_OUT = auto()
+    LOOP = auto()  # Its value is the loop's counter.
+    END = auto()
+    VARIABLE = auto()  # What a loop carries. Its operand is its first value.
+    ASSIGNMENT = auto()  # Of its second operand to its first.
+
+
+READS, WRITES = {Kind.LOAD, Kind.COPY_OUT}, {Kind.STORE, Kind.COPY_IN}
+_ALWAYS_NEEDED = {Kind.BARRIER, Kind.COPY_IN, Kind.COPY_OUT, Kind.LOOP, Kind.END}
 
 
 @dataclass(eq=False)
@@ -47,10 +58,9 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class Scalar:
-    """A line of code. `form` has a pair of braces for each operand."""
+    """A line of code. `form` has a pair of braces for each operand, and may name `{self}`."""
 
     code: "Code"
-    number: int
     form: str
     dtype: np.dtype
     operands: Sequence["Scalar"]
@@ -59,6 +69,7 @@ class Scalar:
     buffer: Buffer | None = None
     address: "Address | None" = None
     constant: Any = None  # Its value, if that is known.
+    repeats: int = 1  # How often it runs, in the loops around it.
 
     def __add__(self, other: "Scalar") -> "Scalar":
         return self._binary("add", other, 2)
@@ -115,6 +126,10 @@ class Scalar:
         return self.code.apply(f"op::{name}({{}}, {{}})", self.dtype, self, other, cost=cost)
 
 
+# From a loop's counter and what it carries, to what the next step gets.
+Body = Callable[[Scalar, list[Scalar]], Sequence[Scalar]]
+
+
 class Address(NamedTuple):
     """In a buffer: a register, which many accesses share, and an offset from it."""
 
@@ -127,6 +142,7 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[Scalar] = []
         self._numbered: dict[tuple, Scalar] = {}
+        self._repeats = 1
 
     def apply(self, form: str, dtype: np.dtype, *operands: Scalar, cost: float = 1) -> Scalar:
         """A pure function of its operands. `cost` is in instructions."""
@@ -157,25 +173,65 @@ class Code:
         form, cost = f"op::from_lane<{lanes}>({{}}, {{}})", count_words(value.dtype)
         return self._append(form, value.dtype, (value, source), cost, Kind.SHUFFLE)
 
+    def mma(self, sums: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar]) -> list[Scalar]:
+        """The whole warp's, in f64. ptx.cuh says which lane has which element."""
+        operands, dtype = (*sums, *a, *b), sums[0].dtype
+        form = f"op::mma({', '.join(['{}'] * len(operands))})"
+        tile = self._append(form, np.dtype((dtype, len(sums))), operands, 1, Kind.MMA)
+        return [self.apply(f"{{}}.element[{nth}]", dtype, tile, cost=0) for nth in range(len(sums))]
+
     def barrier(self) -> None:
         self._append("synchronize_block()", BOOL, (), 1, Kind.BARRIER)
 
+    def copy_in(self, buffers: Sequence[Buffer], step: Scalar) -> None:
+        """All of the block copies. Others see it after the next barrier."""
+        for buffer in buffers:
+            form = f"group.start_loading<In{buffer.number}>(arguments, {{}})"
+            form += "; finish_loading()" * (buffer is buffers[-1])
+            self._append(form, buffer.dtype, (step,), 0, Kind.COPY_IN, buffer)
+
+    def copy_out(self, buffer: Buffer, step: Scalar) -> None:
+        form = f"group.store<Out{buffer.number}>(arguments, {{}})"
+        self._append(form, buffer.dtype, (step,), 0, Kind.COPY_OUT, buffer)
+
+    def loop(self, count: int, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+        """Returns what it carries in the end. Nothing else that the body makes outlives it."""
+        variables = [self._append("{}", x.dtype, (x,), 0, Kind.VARIABLE) for x in initial]
+
+        def current() -> list[Scalar]:
+            return [self._append("{}", each.dtype, (each,)) for each in variables]
+
+        outside = dict(self._numbered), self._repeats
+        self._repeats *= count
+        form = f"#pragma unroll 1\nfor (int {{self}} = 0; {{self}} < {count}; ++{{self}}) {{{{"
+        counter = self._append(form, INDEX, (), 3, Kind.LOOP)
+        for pair in zip(variables, body(counter, current()), strict=True):
+            self._append("{} = {}", pair[0].dtype, pair, 0, Kind.ASSIGNMENT)
+        self._append("}}", BOOL, (counter,), 0, Kind.END)
+        self._numbered, self._repeats = outside
+        return current()
+
     def needed_lines(self, results: Sequence[Buffer]) -> list[Scalar]:
         """Those that lead to what the results hold in the end."""
-        read, used, needed = set(results), set[Scalar](), []
-        for line in reversed(self.lines):
-            is_read = line.kind is Kind.STORE and line.buffer in read
-            if is_read or line in used or line.kind is Kind.BARRIER:
-                needed.append(line)
-                used.update(line.operands)
-                if line.buffer:
-                    read.add(line.buffer)
-        return needed[::-1]
+        read, needed = set(results), set[Scalar]()
+        assignments = [each for each in self.lines if each.kind is Kind.ASSIGNMENT]
+        while True:
+            for line in reversed(self.lines):
+                is_read = line.kind is Kind.STORE and line.buffer in read
+                is_carried = line.kind is Kind.ASSIGNMENT and line.operands[0] in needed
+                if line in needed or is_read or is_carried or line.kind in _ALWAYS_NEEDED:
+                    needed.update((line, *line.operands))
+                    if line.buffer:
+                        read.add(line.buffer)
+            # A variable that only the next step reads shows after its assignment was passed.
+            if all(each in needed for each in assignments if each.operands[0] in needed):
+                return [line for line in self.lines if line in needed]
 
     def _append(self, form: str, dtype: np.dtype, *fields: Any) -> Scalar:
         if len(self.lines) == MOST_LINES:
             raise TooLong
-        self.lines.append(line := Scalar(self, len(self.lines), form, dtype, *fields))
+        line = Scalar(self, form, dtype, *fields, repeats=self._repeats)
+        self.lines.append(line)
         return line
 
 

@@ -1,5 +1,6 @@
 """Counts what a warp of a region's kernel does, and estimates the kernel's time from that."""
 
+import collections
 from typing import NamedTuple
 
 from jax_sbgemm._ir import Gpu, ceil_divide, dtypes
@@ -7,7 +8,7 @@ from jax_sbgemm._ir.region import Region
 from jax_sbgemm._kernels.calibration import REGION, RegionCosts
 from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, WARP
 from jax_sbgemm._kernels.region import allocation, bank_conflicts
-from jax_sbgemm._kernels.region.code import Kind
+from jax_sbgemm._kernels.region.code import Buffer, Kind
 from jax_sbgemm._kernels.region.emitter import Emitted
 
 # Beyond the values that are alive: for addresses, masks, and loads that start early.
@@ -15,21 +16,23 @@ _SPARE_REGISTERS, _REGISTER_SLACK = 32, 1.1
 
 
 class Work(NamedTuple):
+    """What a warp runs for one group of problems, through all its loops."""
+
     single: float  # Instructions on 32 bits.
     double: float  # And on 64.
-    accesses: int  # To shared memory, and shuffles.
-    wavefronts: int
-    barriers: int
+    mma: float
+    accesses: float  # To shared memory, and shuffles.
+    wavefronts: float
+    barriers: float
+    length: float  # Of the code, in instructions.
+    longest_loop: float  # The same of one outer loop's body.
     registers: int  # It may be more than a thread can have.
     # Copied between global and shared memory: for each problem, and for all of a block's.
     own_bytes: int
     common_bytes: int
     gaps: int  # Where padding breaks a problem's copies.
     strided: int  # Its elements that are copied one by one.
-
-    @property
-    def length(self) -> float:
-        return self.single + self.double + self.accesses
+    waits: int  # For those copies.
 
 
 class Blocks(NamedTuple):
@@ -42,23 +45,37 @@ def count_work(region: Region, emitted: Emitted, lanes: int) -> Work:
     """Also spaces the buffers."""
     lines = emitted.lines
     traffic = bank_conflicts.space_buffers(lines, lanes)
-    shuffles = int(sum(each.instructions for each in lines if each.kind is Kind.SHUFFLE))
-    arithmetic = [each for each in lines if each.kind in (Kind.ARITHMETIC, Kind.UPDATE)]
-    double = sum(each.instructions for each in arithmetic if dtypes.is_double(each.dtype))
-    copied = (each for each in emitted.inputs + emitted.outputs if each.stride)
+    counts: dict[Kind | bool, float] = collections.defaultdict(float)
+    length = looped = 0.0
+    for line in lines:
+        is_arithmetic = line.kind not in (Kind.SHUFFLE, Kind.MMA, Kind.BARRIER)
+        is_double = is_arithmetic and dtypes.is_double(line.dtype)
+        instructions = line.instructions / (1 + is_double)
+        counts[is_double if is_arithmetic else line.kind] += instructions * line.repeats
+        length += instructions
+        looped += instructions * (line.repeats > 1)
     ports = region.inputs + region.outputs
+    copied = zip(ports, emitted.inputs + emitted.outputs, strict=True)
     return Work(
-        single=sum(each.instructions for each in arithmetic) - double,
-        double=double / 2,
-        accesses=traffic.instructions + shuffles,
-        wavefronts=traffic.wavefronts + shuffles,
-        barriers=sum(each.kind is Kind.BARRIER for each in lines),
-        own_bytes=sum(x.nbytes for x in ports if not x.is_shared),
-        common_bytes=sum(x.nbytes for x in ports if x.is_shared),
-        strided=sum(x.size for x in ports if x.strides),
-        gaps=sum(x.size // x.pitch if x.pitch > x.row else x.stride > x.size for x in copied),
+        single=counts[False],
+        double=counts[True],
+        mma=counts[Kind.MMA],
+        accesses=traffic.instructions + counts[Kind.SHUFFLE],
+        wavefronts=traffic.wavefronts + counts[Kind.SHUFFLE],
+        barriers=counts[Kind.BARRIER],
+        length=length + traffic.written,
+        longest_loop=looped,
         registers=round(_SPARE_REGISTERS + _REGISTER_SLACK * allocation.most_alive(lines)),
+        own_bytes=sum(x.nbytes * x.slices for x in ports if not x.is_shared),
+        common_bytes=sum(x.nbytes * x.slices for x in ports if x.is_shared),
+        gaps=sum(_count_gaps(buffer) * port.slices for port, buffer in copied if buffer.stride),
+        strided=sum(x.size * x.slices for x in ports if x.strides),
+        waits=1 + max(x.steps for x in region.inputs),
     )
+
+
+def _count_gaps(buffer: Buffer) -> int:
+    return buffer.size // buffer.pitch if buffer.pitch > buffer.row else buffer.stride > buffer.size
 
 
 def seconds(
@@ -67,11 +84,16 @@ def seconds(
     """`moved` is in bytes of global memory."""
     teams, warps = block.threads // block.lanes, block.threads // WARP
     blocks = ceil_divide(ceil_divide(problems, teams), gpu.sm_count)  # Of one SM.
-    length = work.length * (1 + costs.spill * max(work.registers / MOST_REGISTERS - 1, 0))
-    issued = length + work.double * (gpu.double_slowdown - 1)
+    growth = 1 + costs.spill * max(work.registers / MOST_REGISTERS - 1, 0)
+    length, run = work.length * growth, (work.single + work.double + work.accesses) * growth
+    issued = (
+        run
+        + work.double * (gpu.double_slowdown - 1)
+        + work.mma * costs.mma * 128 / gpu.rates.double
+    )
     of_problem = costs.byte * work.own_bytes + costs.strided * work.strided + costs.gap * work.gaps
     copying = teams * of_problem + costs.byte * work.common_bytes
-    waiting = costs.latency + costs.barrier * work.barriers
+    waiting = costs.latency * work.waits + costs.barrier * work.barriers
     alone = waiting + costs.lone_issue * issued + costs.lone_access * work.accesses
     # Long code misses the instruction cache. A block's warps keep in step, and share the misses.
     missing = length * min(length / costs.cached_length, 1) ** costs.onset

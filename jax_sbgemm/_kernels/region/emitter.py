@@ -1,17 +1,13 @@
-"""Runs a region's steps on a team, which writes out its code."""
+"""Has a team write out a region's code, from its inputs' buffers to its outputs'."""
 
-import collections
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_sbgemm._ir.region import Region
+from jax_sbgemm._kernels.region import steps
 from jax_sbgemm._kernels.region.code import BOOL, Buffer, Scalar
-from jax_sbgemm._kernels.region.rules import RULES
 from jax_sbgemm._kernels.region.team import Team, Value, numbered
-
-# Elements are worked out by recursion, so a longer chain of steps is stored on the way.
-_LONGEST_CHAIN = 24
 
 
 class Emitted(NamedTuple):
@@ -21,32 +17,19 @@ class Emitted(NamedTuple):
     sums: list[Buffer]
 
 
-def emit(region: Region, lanes: int) -> Emitted:
-    team = Team(lanes)
-    values = [team.allocate(port.type, port.is_shared) for port in region.inputs]
-    inputs, chains = [*map(_buffer, values)], [0] * len(values)
+def emit(region: Region, lanes: int, has_loops: bool) -> Emitted:
+    team = Team(lanes, has_loops)
+    operands = [team.allocate(port.type, port.is_shared) for port in region.inputs]
+    inputs = [each.buffer for each in operands]
     team.barrier()
+    wanted = [port.value for port in region.outputs + region.sums]
+    results = steps.run(team, operands, region.steps, wanted)
 
-    readers = collections.Counter(each for step in region.steps for each in set(step.operands))
-    readers.update(port.value for port in region.outputs + region.sums)
-    for step in region.steps:
-        operands = [values[each] for each in step.operands]
-        results = RULES[step.name](team, step, *operands, **dict(step.params))
-        for value in results if isinstance(results, list) else [results]:
-            chain = 1 + max((chains[each] for each in step.operands), default=0)
-            if chain > _LONGEST_CHAIN and callable(value.source):
-                value = team.copied(value)
-            elif readers[len(values)] > 1:
-                value = team.settled(value)
-            values.append(value)
-            chains.append(chain if callable(value.source) else 0)
-
-    sums = [_add_to_sum(team, values[port.value]) for port in region.sums]
+    sums = [_add_to_sum(team, each) for each in results[len(region.outputs) :]]
     outputs: list[Buffer] = []
-    for port in region.outputs:
-        value = values[port.value]
+    for value in results[: len(region.outputs)]:
         is_ready = _fills_buffer(value) and value.source not in (*inputs, *outputs)
-        outputs.append(_buffer(value if is_ready else team.copied(value)))
+        outputs.append((value if is_ready else team.copied(value)).buffer)
     team.barrier()
     return Emitted(team.code.needed_lines(outputs + sums), inputs, outputs, sums)
 
@@ -58,7 +41,7 @@ def _add_to_sum(team: Team, term: Value) -> Buffer:
     team.barrier()
     for share, scalar in zip(shares, scalars, strict=True):
         team.write(total, share.at, scalar, has_problem & team.per_lane(share.owned))
-    return _buffer(total)
+    return total.buffer
 
 
 def _fills_buffer(value: Value) -> bool:
@@ -66,8 +49,3 @@ def _fills_buffer(value: Value) -> bool:
     return isinstance(buffer, Buffer) and np.array_equal(
         value.table.ravel(), numbered([buffer.size // buffer.pitch * buffer.row])
     )
-
-
-def _buffer(value: Value) -> Buffer:
-    assert isinstance(value.source, Buffer)
-    return value.source

@@ -60,13 +60,13 @@ class RegionPlan:
         sizes = fixed_sizes(region)
 
         def axes(port: Port, first: int) -> list[int]:
-            return [first] * (not port.total) + [2 + sizes.index(port.total or port.size)]
+            return [first] * (not port.total) + [2 + sizes.index(_row_size(port))]
 
         ports = [(x, 0) for x in region.inputs + region.outputs] + [(x, 1) for x in region.sums]
         results = ports[len(region.inputs) :]
         return Launch(
             results=[
-                ArrayType(((problems, parts)[axis], x.size), x.type.dtype) for x, axis in results
+                ArrayType(_shape(x, (problems, parts)[axis]), x.type.dtype) for x, axis in results
             ],
             threads=self.threads,
             shared_bytes=self.shared_bytes,
@@ -79,7 +79,7 @@ class RegionPlan:
     def call(self, operands: Sequence[jax.Array], problems: int, gpu: Gpu) -> Sequence[jax.Array]:
         """The outputs, and then each block's part of the sums. Only their sizes are right."""
         flat = [
-            lax.reshape(each, [port.total] if port.total else [problems, port.size])
+            lax.reshape(each, _shape(port, problems))
             for each, port in zip(operands, self.region.inputs, strict=True)
         ]
         return call_kernel(self.stub, lambda _: self.launch(problems, gpu), flat, gpu)
@@ -87,12 +87,20 @@ class RegionPlan:
 
 def fixed_sizes(region: Region) -> list[int]:
     """The handler's axes, after those of the problems and of the sums' parts."""
-    return sorted({x.total or x.size for x in region.inputs + region.outputs + region.sums})
+    return sorted(set(map(_row_size, region.inputs + region.outputs + region.sums)))
 
 
-def make_plan(region: Region, lanes: int, gpu: Gpu) -> RegionPlan:
+def _row_size(port: Port) -> int:
+    return (port.total or port.size) * port.slices
+
+
+def _shape(port: Port, rows: int) -> tuple[int, ...]:
+    return (_row_size(port),) if port.total else (rows, _row_size(port))
+
+
+def make_plan(region: Region, lanes: int, gpu: Gpu, has_loops: bool = True) -> RegionPlan:
     """With the size of block that is estimated fastest."""
-    emitted = emit(region, lanes)
+    emitted = emit(region, lanes, has_loops)
     emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
     work = cost.count_work(region, emitted, lanes)
     places = {x: allocation.place_buffers(emitted, x // lanes) for x in _THREADS if x >= lanes}

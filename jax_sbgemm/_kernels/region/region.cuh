@@ -9,6 +9,7 @@ struct Port {
   int buffer, offset;
   int size, row, pitch;  // Of one problem.
   int stride;            // From one problem to the next, or 0 if they share the array.
+  i64 total;             // Of an array that lacks a batch axis, and otherwise 0.
 };
 
 // What a problem's or an element's number adds to an address in global memory.
@@ -34,6 +35,16 @@ struct Packed {
   static INLINE i64 of(i64 problem, int element, int size) { return problem * size + element; }
 };
 
+// A result that is the same for all problems. The first one stores it.
+struct Common {
+  static INLINE i64 of(i64, int element, int) { return element; }
+};
+
+INLINE void finish_loading() {
+  commit_copies();
+  await_copies<0>();
+}
+
 INLINE bool is_among(int lane, u64 lanes) { return lanes >> lane & 1; }
 
 template <int... Entries>
@@ -57,17 +68,18 @@ struct Group {
     return reinterpret_cast<T*>(shared_memory() + offset) + team() * stride;
   }
 
-  // A team past the end of the batch repeats the last problem.
+  // A team past the end of the batch repeats the last problem. A scan's stack has many slices.
   template <class Array, class Arguments>
-  INLINE void start_loading(const Arguments& arguments) const {
-    each_chunk<Array, true>(arguments, []<int Width>(auto* shared, auto* global) {
+  INLINE void start_loading(const Arguments& arguments, int slice = 0) const {
+    each_chunk<Array, true>(arguments, slice, []<int Width>(auto* shared, auto* global) {
       Fetch<Array::port.stride == 0>::template whole<Width>(shared, global, true);
     });
   }
 
   template <class Array, class Arguments>
-  INLINE void store(const Arguments& arguments) const {
-    each_chunk<Array, false>(arguments, []<int Width>(auto* shared, auto* global) {
+  INLINE void store(const Arguments& arguments, int slice = 0) const {
+    if (same<typename Array::Strides, Common> && first + team() > 0) return;
+    each_chunk<Array, false>(arguments, slice, []<int Width>(auto* shared, auto* global) {
       using Chunk = Pack<typename Array::Element, Width>;
       *reinterpret_cast<Chunk*>(global) = *reinterpret_cast<Chunk*>(shared);
     });
@@ -106,7 +118,7 @@ struct Group {
   }
 
   template <class Array, bool IsLoad, class Arguments, class Move>
-  INLINE void each_chunk(const Arguments& arguments, Move move) const {
+  INLINE void each_chunk(const Arguments& arguments, int slice, Move move) const {
     using T = typename Array::Element;
     constexpr Port port = Array::port;
     constexpr bool is_shared = port.stride == 0;
@@ -115,22 +127,28 @@ struct Group {
     constexpr int width = widest * sizeof(T) < 4 ? 1 : widest;
     T* shared = buffer<T>(port.offset, 0);
     T* global = static_cast<T*>(arguments.buffer[port.buffer].data);
+    global += slice * (port.total ? port.total : problems * port.size);
 
     const bool is_aligned = reinterpret_cast<u64>(global) % (width * sizeof(T)) == 0;
     const bool is_full = is_shared || first + teams <= problems;
     if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
       if (!is_shared) global += first * port.size;
+#ifdef AHEAD
+      if (IsLoad && !is_shared && width * sizeof(T) == 16 && thread_index() == 0 && first + (AHEAD + 1) * teams <= problems)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global + AHEAD * count), "r"(int(count * sizeof(T))));
+#endif
       // Where the padding repeats from step to step, a thread works out only one address.
       constexpr int step = Threads * width;
       constexpr bool repeats =
           step % port.size == 0 || (port.size % step == 0 && step % port.row == 0);
       const int own = thread_index() * width;
+      global = unknown_to_compiler(global + own);
 #pragma unroll
       for (int done = 0; done < count; done += step) {
         const int at = done + own;
         if (done + step <= count || at < count) {
           const int to = repeats ? place<Array>(done) + place<Array>(own) : place<Array>(at);
-          move.template operator()<width>(shared + to, global + at);
+          move.template operator()<width>(shared + to, global + done);
         }
       }
     } else if (is_shared) {

@@ -116,6 +116,13 @@ INLINE T minus_product(T sum, T x, T y) {
   return plus_product(sum, negate(x), y);
 }
 
+INLINE Pack<f64, 4> mma(f64 d0, f64 d1, f64 d2, f64 d3, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0,
+                        f64 b1) {
+  Pack<f64, 4> sums = {d0, d1, d2, d3};
+  ::mma(f64{}, f64{}, sums.element, {a0, a1, a2, a3}, {b0, b1});
+  return sums;
+}
+
 // Smith's way, which does not square the divisor. Then C's rules for zeros and infinities.
 template <class T>
 INLINE Complex<T> divide_complex(Complex<T> x, Complex<T> y) {
@@ -290,16 +297,21 @@ INLINE auto scale_of(T x) {
   }
 }
 
+// Of a number that `scale_of` has scaled. A division would branch to its rare cases.
 template <class T>
 INLINE T reciprocal(T x) {
   if constexpr (is_complex<T>) {
     const auto [c, d] = x;
     const bool is_wide = fabs(c) >= fabs(d);
-    const auto ratio = d == 0 ? d : (is_wide ? d : c) / (is_wide ? c : d);
-    const auto inverse = 1 / (is_wide ? c + d * ratio : c * ratio + d);
+    const auto ratio = d == 0 ? d : (is_wide ? d : c) * reciprocal(is_wide ? c : d);
+    const auto inverse = reciprocal(is_wide ? c + d * ratio : c * ratio + d);
     return is_wide ? T{inverse, -ratio * inverse} : T{ratio * inverse, -inverse};
   } else {
-    return 1 / x;
+    // Newton's steps, which double or triple the bits that are right. 0 and Inf give a NaN error.
+    const T guess = approximate_reciprocal(x), error = fma(-x, guess, T(1));
+    T better = fma(guess, same<T, f32> ? error : fma(error, error, error), guess);
+    if constexpr (same<T, f64>) better = fma(better, fma(-x, better, T(1)), better);
+    return error == error ? better : guess;
   }
 }
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax_sbgemm import _cache
-from jax_sbgemm._ir import Gpu, dtypes
-from jax_sbgemm._ir.region import FACTORIZATIONS, Region
+from jax_sbgemm._ir import ArrayType, Gpu, dtypes
+from jax_sbgemm._ir.region import FACTORIZATIONS, Loop, Region
 from jax_sbgemm._kernels.region.code import TooLong
 from jax_sbgemm._kernels.region.plan import LARGE_BATCH, RegionPlan, fixed_sizes, make_plan
 
@@ -35,9 +35,10 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
     if axes + buffers * (1 + axes) > _MOST_ARGUMENTS or not is_counted:
         return
     terms = count_terms(region)
-    largest = max(math.prod(each.shape) * each.dtype.itemsize for each in region.types)
+    types = _all_types(region)
+    largest = max(math.prod(each.shape) * each.dtype.itemsize for each in types)
     fewest = max(terms / _MOST_INSTRUCTIONS, largest / _MOST_BYTES_OF_A_LANE)
-    longest = max(max(each.shape, default=1) for each in region.types)
+    longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
     for lanes in suitable[:_MOST_CANDIDATES]:
         with contextlib.suppress(TooLong):
@@ -47,10 +48,13 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
                 yield plan
 
 
-def count_terms(region: Region) -> float:
-    """Roughly, the real multiply-adds of one problem's products and factorizations."""
-    types, total = region.types, 0.0
-    for step in region.steps:
+def count_terms(owner: Region | Loop) -> float:
+    """Roughly, the real multiply-adds of one problem's products and factorizations.
+
+    A loop's count once.
+    """
+    types, total = owner.types, sum(map(count_terms, _loops(owner)))
+    for step in owner.steps:
         first, *_ = shapes = [types[each].shape for each in step.operands] or [()]
         result = step.results[0]
         if step.name == "product":
@@ -63,3 +67,11 @@ def count_terms(region: Region) -> float:
             continue
         total += count * (4 if dtypes.is_complex(result.dtype) else 1)
     return total
+
+
+def _all_types(owner: Region | Loop) -> list[ArrayType]:
+    return [*owner.types, *(each for loop in _loops(owner) for each in _all_types(loop))]
+
+
+def _loops(owner: Region | Loop) -> list[Any]:
+    return [dict(step.params)["loop"] for step in owner.steps if step.name == "scan"]

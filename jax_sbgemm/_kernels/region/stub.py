@@ -29,6 +29,7 @@ for (; group.first < group.problems; group.first += arguments.extent[1] * Teams:
 synchronize_block();
 }}
 {totals}"""
+_WITHOUT_VALUE = {Kind.STORE, Kind.BARRIER, Kind.COPY_IN, Kind.COPY_OUT, Kind.ASSIGNMENT, Kind.END}
 
 
 def write_stub(
@@ -37,15 +38,16 @@ def write_stub(
     """`numbers` are those that _KERNEL names."""
     ports = [*region.inputs, *region.outputs, *region.sums]
     buffers = [*emitted.inputs, *emitted.outputs, *emitted.sums]
-    ins, outs, sums = (
-        [f"{kind}{nth}" for nth in range(len(group))]
-        for kind, group in (("In", region.inputs), ("Out", region.outputs), ("Sum", region.sums))
-    )
+    names = {x: f"{'In' if x in emitted.inputs else 'Out'}{x.number}" for x in buffers}
     arrays = (
-        _array(name, nth, port, buffer, offsets[buffer])
-        for nth, (name, port, buffer) in enumerate(
-            zip(ins + outs + sums, ports, buffers, strict=True)
-        )
+        _array(names[buffer], nth, port, buffer, offsets[buffer])
+        for nth, (port, buffer) in enumerate(zip(ports, buffers, strict=True))
+    )
+    # A loop copies the slices of its stacks itself.
+    whole = {buffer for port, buffer in zip(ports, buffers, strict=True) if not port.steps}
+    ins, outs, sums = (
+        [names[each] for each in group if each in whole]
+        for group in (emitted.inputs, emitted.outputs, emitted.sums)
     )
     pointers = (
         f"auto* b{x.number} = Teams::buffer<{dtypes.short_name(x.dtype)}>({offset}, {x.stride});"
@@ -54,8 +56,7 @@ def write_stub(
     body = "\n".join(
         [
             *(f"group.start_loading<{name}>(arguments);" for name in ins),
-            "commit_copies();",
-            "await_copies<0>();",
+            "finish_loading();",
             *_statements(emitted.lines),
             *(f"group.store<{name}>(arguments);" for name in outs),
         ]
@@ -69,12 +70,15 @@ def write_stub(
 
 
 def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:
-    strides = "Strided<{}, {}>".format(*map(_digits, port.strides)) if port.strides else "Packed"
+    if port.strides:
+        strides = "Strided<{}, {}>".format(*map(_digits, port.strides))
+    else:
+        strides = "Common" if port.is_shared and buffer.stride else "Packed"
     return (
         f"struct {name} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
         f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
         f".offset = {offset}, .size = {port.size}, .row = {buffer.row}, "
-        f".pitch = {buffer.pitch}, .stride = {buffer.stride}}}; }};"
+        f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {port.total}}}; }};"
     )
 
 
@@ -91,11 +95,13 @@ def _statements(lines: Sequence[Scalar]) -> Iterator[str]:
         return line.operands[0] if has_one else None
 
     def declaration(line: Scalar) -> str:
-        return f"{dtypes.short_name(line.dtype)} {names[line]}"
+        return f"{'auto' if line.kind is Kind.MMA else dtypes.short_name(line.dtype)} {names[line]}"
 
     def statement(line: Scalar) -> str:
-        text = line.form.format(*map(names.__getitem__, line.operands))
-        if line.kind in (Kind.STORE, Kind.BARRIER):
+        text = line.form.format(*map(names.__getitem__, line.operands), self=names[line])
+        if line.kind is Kind.LOOP:
+            return text
+        if line.kind in _WITHOUT_VALUE:
             return f"{text};"
         return f"{names[line] if condition(line) else declaration(line)} = {text};"
 

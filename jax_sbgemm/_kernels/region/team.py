@@ -13,8 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_sbgemm._ir import ArrayType, ceil_divide, round_up
-from jax_sbgemm._kernels.common.hardware import LINE_BYTES, WARP
-from jax_sbgemm._kernels.region.code import BOOL, INDEX, Address, Buffer, Code, Scalar, count_words
+from jax_sbgemm._kernels.common.hardware import LINE_BYTES
+from jax_sbgemm._kernels.region.code import (
+    BOOL,
+    INDEX,
+    Address,
+    Body,
+    Buffer,
+    Code,
+    Scalar,
+    count_words,
+)
 from jax_sbgemm._kernels.region.lanes import per_lane
 
 CHUNK_BYTES = 16  # What one instruction moves at most.
@@ -42,6 +51,11 @@ class Value:
     def known(self) -> np.ndarray | None:
         """Its elements, if it is a constant."""
         return np.asarray(self.source[self.table]) if isinstance(self.source, np.ndarray) else None
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.source, Buffer)
+        return self.source
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Value":
         return Value(
@@ -72,8 +86,10 @@ class Share(NamedTuple):
 
 
 class Team:
-    def __init__(self, lanes: int) -> None:
-        self.lanes, self.code = lanes, Code()
+    """With `has_loops`, long sums and factorizations are loops, which keeps the code short."""
+
+    def __init__(self, lanes: int, has_loops: bool) -> None:
+        self.lanes, self.has_loops, self.code = lanes, has_loops and lanes > 1, Code()
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
@@ -113,8 +129,7 @@ class Team:
         shift: Scalar | None = None,
     ) -> None:
         """To a value from `allocate`. Other lanes see it after the next barrier."""
-        buffer = value.source
-        assert isinstance(buffer, Buffer)
+        buffer = value.buffer
         if self.lanes == 1 and not shift:
             # Of several that may write an element, the first needs no condition.
             key = id(buffer), at.tobytes()
@@ -128,18 +143,11 @@ class Team:
         if self.lanes > 1:
             self._at_hand = {key: x for value in self._kept for key, x in value.items()}
 
-    def from_lane(self, scalars: Sequence[Scalar], source: Scalar) -> list[Scalar]:
-        """What one lane has of each. All lanes name the same `source`."""
-        if self.lanes == 1:
-            return list(scalars)
-        if self.lanes <= WARP:
-            return [self.code.shuffle(each, self.lanes, source) for each in scalars]
-        row = self.vector(len(scalars), scalars[0].dtype)
-        is_source = self.per_lane(numbered([self.lanes])).equals(source)
-        for nth, each in enumerate(scalars):
-            self.write(row, self.everywhere(nth), each, is_source)
-        self.barrier()
-        return [self.read(row, self.everywhere(nth)) for nth in range(len(scalars))]
+    def loop(self, count: int, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+        outside = dict(self._per_lane), dict(self._at_hand), list(self._kept)
+        final = self.code.loop(count, initial, body)
+        self._per_lane, self._at_hand, self._kept = outside
+        return final
 
     def allocate(self, result: ArrayType, is_shared: bool = False) -> Value:
         """Rows get a further chunk where neighbouring lanes' rows would meet in a bank."""
@@ -173,10 +181,14 @@ class Team:
         return value
 
     def copied(self, value: Value) -> Value:
-        """In a buffer of its own, shared out like the last of its shape, which may be at hand."""
-        shares = self._shares.get((value.table.size, _columns(value.shape)))
-        shares = shares or self.share_out(value.type)
+        """In a buffer of its own."""
+        shares = self.last_shares(value.type)
         return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
+
+    def last_shares(self, result: ArrayType) -> list[Share]:
+        """Those of the last value of its shape, whose elements may be at hand."""
+        key = math.prod(result.shape), _columns(result.shape)
+        return self._shares.get(key) or self.share_out(result)
 
     def settled(self, value: Value) -> Value:
         """For a value whose elements will be read more than once."""

@@ -21,13 +21,25 @@ def is_seed(graph: Graph, nth: int) -> bool:
     operation = graph.operation(nth)
     if operation and operation.name == "product":
         return min(find_geometry(types(formula_of(graph.equations[nth]))).mnk) > 1
+    if operation and operation.body:
+        return bool(seeds(Graph(operation.body.jaxpr)))
     return bool(operation and operation.name in FACTORIZATIONS)
+
+
+def seeds(graph: Graph) -> list[int]:
+    return [nth for nth in range(len(graph.equations)) if is_seed(graph, nth)]
 
 
 def batches(graph: Graph, seed: int) -> list[list[Hashable]]:
     """Its labels that may be the batch: the long ones, or those of all its arrays too."""
     equation, operation = graph.equations[seed], graph.operation(seed)
     assert operation
+    if body := operation.body:
+        inner = Graph(body.jaxpr)
+        of_seeds = (
+            [*map(body.lines[x].get, each)] for x in seeds(inner) for each in batches(inner, x)
+        )
+        return [*{frozenset(each): each for each in of_seeds}.values()]
     arrays = zip(operation.labels, (*equation.invars, *equation.outvars), strict=True)
     sizes = {x: n for own, each in arrays for x, n in zip(own, each.aval.shape, strict=True)}
     operands, kept = operation.labels[: len(equation.invars)], operation.labels[-1]
@@ -50,6 +62,10 @@ def batches(graph: Graph, seed: int) -> list[list[Hashable]]:
 def least_seconds(graph: Graph, seed: int, gpu: Gpu) -> float:
     equation, operation = graph.equations[seed], graph.operation(seed)
     assert operation
+    if operation.body:
+        inner = Graph(operation.body.jaxpr)
+        step = sum(least_seconds(inner, each, gpu) for each in seeds(inner))
+        return equation.params["length"] * max(step, calibration.FASTEST_SCAN_STEP)
     moved = sum(dict(_stored(graph, each) for each in variables(equation.invars)).values())
     if operation.name == "product":
         return calibration.HOST_LAUNCH + (moved + _written_bytes(graph, seed)) / gpu.bandwidth

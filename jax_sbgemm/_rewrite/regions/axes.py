@@ -44,6 +44,11 @@ class Operation(NamedTuple):
     labels: Sequence[Labels]  # Of each operand, and then of each result.
     params: dict[str, Any]
     constants: Sequence[np.ndarray] = ()  # Further operands.
+    body: Any = None  # A scan's: see scans.py.
+
+    @property
+    def stacks(self) -> set[Any]:
+        return self.body.stacks if self.body else set()
 
 
 Rule = Callable[..., Operation | None]
@@ -52,14 +57,18 @@ Rule = Callable[..., Operation | None]
 def operation_of(equation: Any) -> Operation | None:
     """None for an equation that ends a region: an unknown primitive, parameter or type."""
     rule, known = _RULES.get(equation.primitive.name, (None, ()))
-    if not rule or equation.effects or not tags.allows_regions(equation):
-        return None
-    if not all(_is_plain_array(each.aval) for each in (*equation.invars, *equation.outvars)):
+    if not rule or not is_ordinary(equation, [*equation.invars, *equation.outvars]):
         return None
     if not jaxprs.is_plain(equation, [*known, *_HINTS]):
         return None
     given = {name: equation.params.get(name) for name in known}
     return rule(equation, **{x: _plain(value) for x, value in given.items() if value is not None})
+
+
+def is_ordinary(equation: Any, atoms: Sequence[Any]) -> bool:
+    """Whether `accelerate` allows it in a region, it has no effects, and these are plain arrays."""
+    is_allowed = tags.allows_regions(equation) and not equation.effects
+    return is_allowed and all(_is_plain_array(each.aval) for each in atoms)
 
 
 def formula_of(equation: Any) -> Formula:

@@ -1,16 +1,18 @@
 """Describes a region's equations as the steps of one problem."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
-from jax_sbgemm._ir.region import Digit, Placement, Port, Region, Step, Strides
+from jax_sbgemm._ir.region import Digit, Loop, Placement, Port, Region, Step, Strides
 from jax_sbgemm._rewrite.regions.graph import Graph, Member, is_packed, problem_shape
 from jax_sbgemm._rewrite.regions.growth import Members
+
+Placed = tuple[Any, Placement]  # An array, with where its batch axes are.
 
 
 class Description(NamedTuple):
@@ -22,53 +24,94 @@ class Description(NamedTuple):
 
 def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[int]) -> Description:
     """`batch` has each batch axis's extent. Nothing outside reads what `copies` make in here."""
-    everything = [
-        member for _, member in sorted((_with_sums_merged(graph, members) | copies).items())
-    ]
+    everything = [x for _, x in sorted((_with_sums_merged(graph, members) | copies).items())]
     made = {each for member in everything for each in member.results}
-    read = (each for member in everything for each in member.operands)
-    inputs = [*dict.fromkeys(x for x in read if isinstance(x[0], core.Var) and x not in made)]
-    values = {each: number for number, each in enumerate(inputs)}
-    first_results: dict[Step, int] = {}
-    count = len(inputs)
-
-    def add(step: Step) -> int:
-        """A step that is there already is not added again."""
-        nonlocal count
-        if step not in first_results:
-            first_results[step] = count
-            count += len(step.results)
-        return first_results[step]
-
-    def constant(array: np.ndarray) -> int:
-        result = ArrayType(array.shape, array.dtype)
-        return add(Step("constant", (), (result,), (("content", array.tobytes()),)))
-
+    inputs = {
+        each: member
+        for member in everything
+        for each in member.operands
+        if isinstance(each[0], core.Var) and each not in made
+    }
+    steps = _Steps(inputs, len(inputs))
     for member in everything:
-        operands = [
-            values[x, at]
-            if isinstance(x, core.Var)
-            else constant(np.asarray(x.val).astype(x.aval.dtype))
-            for x, at in member.operands
-        ]
-        operands += map(constant, member.operation.constants)
-        name, params = member.operation.name, tuple(member.operation.params.items())
-        first = add(Step(name, tuple(operands), tuple(_type(*x) for x in member.results), params))
-        values |= {each: number for number, each in enumerate(member.results, first)}
+        steps.add(member)
 
-    outputs, sums = list[Any](), list[Any]()
+    outputs, sums = dict[Any, Member](), dict[Any, Member]()
     for member in members.values():
         for each in member.results:
-            if not members.keys() >= set(graph.readers[each[0]]):
-                (sums if member.is_sum else outputs).append(each)
+            is_read = not members.keys() >= set(graph.readers[each[0]])
+            if is_read or each[0] in member.operation.stacks:
+                (sums if member.is_sum else outputs)[each] = member
     region = Region(
-        inputs=tuple(_port(values[x, at], x, at, batch) for x, at in inputs),
-        steps=tuple(first_results),
-        outputs=tuple(_port(values[x, at], x, at, batch) for x, at in outputs),
-        sums=tuple(Port(values[each], _type(*each)) for each in sums),
+        inputs=tuple(_port(steps.value_of(*x), it, x, batch) for x, it in inputs.items()),
+        steps=tuple(steps.first_results),
+        outputs=tuple(_port(steps.value_of(*x), it, x, batch) for x, it in outputs.items()),
+        sums=tuple(Port(steps.value_of(*x), _type(it, x)) for x, it in sums.items()),
     )
-    placements = tuple(at for _, at in inputs + outputs + sums)
-    return Description(region, [x for x, _ in inputs], [x for x, _ in outputs + sums], placements)
+    placements = tuple(at for _, at in (*inputs, *outputs, *sums))
+    return Description(
+        region, [x for x, _ in inputs], [x for x, _ in (*outputs, *sums)], placements
+    )
+
+
+class _Steps:
+    """Numbers values as it goes. So many come before the first step, `operands` last of them."""
+
+    def __init__(self, operands: Collection[Placed], count: int) -> None:
+        self.values = {each: nth for nth, each in enumerate(operands, count - len(operands))}
+        self.first_results: dict[Step, int] = {}
+        self._count = count
+
+    def add(self, member: Member) -> None:
+        operation = member.operation
+        operands = [self.value_of(*each) for each in member.operands]
+        operands += map(self._constant, operation.constants)
+        params = {"loop": _loop(member)} if operation.body else operation.params
+        results = tuple(_type(member, each) for each in member.results)
+        first = self.first_result(
+            Step(operation.name, tuple(operands), results, (*params.items(),))
+        )
+        self.values |= {each: number for number, each in enumerate(member.results, first)}
+
+    def value_of(self, atom: Any, placement: Placement) -> int:
+        if isinstance(atom, core.Var):
+            return self.values[atom, placement]
+        return self._constant(np.asarray(atom.val).astype(atom.aval.dtype))
+
+    def first_result(self, step: Step) -> int:
+        """A step that is there already is not added again."""
+        if step not in self.first_results:
+            self.first_results[step] = self._count
+            self._count += len(step.results)
+        return self.first_results[step]
+
+    def _constant(self, array: np.ndarray) -> int:
+        result = ArrayType(array.shape, array.dtype)
+        return self.first_result(Step("constant", (), (result,), (("content", array.tobytes()),)))
+
+
+def _loop(scan: Member) -> Loop:
+    body, params = scan.operation.body, scan.equation.params
+    taken = (x for nth, x in enumerate(body.jaxpr.invars) if nth not in body.skipped)
+    operands = [(x, scan.on_chip(*outer)[1]) for x, outer in zip(taken, scan.operands, strict=True)]
+    steps = _Steps(operands, 1 + len(operands))
+    for nth in sorted(body.counters):
+        counter = body.jaxpr.invars[nth]
+        converted = Step("convert_element_type", (0,), (ArrayType((), counter.aval.dtype),))
+        steps.values[counter, scan.placements[nth]] = steps.first_result(converted)
+    for member in _with_sums_merged(Graph(body.jaxpr), dict(enumerate(scan.inner))).values():
+        steps.add(member)
+    pairs = zip(body.jaxpr.outvars, scan.results, strict=True)
+    results = tuple(steps.value_of(x, scan.on_chip(*outer)[1]) for x, outer in pairs)
+    types = tuple(_type(scan, each) for each in scan.operands)
+    return Loop(
+        types,
+        tuple(steps.first_results),
+        results,
+        body.carry,
+        int(params["length"]),
+        params["reverse"],
+    )
 
 
 def _with_sums_merged(graph: Graph, members: Members) -> Members:
@@ -87,20 +130,23 @@ def _with_sums_merged(graph: Graph, members: Members) -> Members:
             merged[nth] = Member(
                 product.equation.replace(outvars=total.equation.outvars),
                 product.operation._replace(params=params),
+                product.batch,
                 product.placements | {2: total.placements[1]},
             )
             del merged[makers[0]]
     return merged
 
 
-def _type(variable: Any, placement: Placement) -> ArrayType:
-    return ArrayType(problem_shape(variable, placement), variable.aval.dtype)
+def _type(member: Member, array: Placed) -> ArrayType:
+    aval, placement = member.on_chip(*array)
+    return ArrayType(problem_shape(aval, placement), aval.dtype)
 
 
-def _port(value: int, variable: Any, placement: Placement, batch: Sequence[int]) -> Port:
-    own, shape = _type(variable, placement), variable.aval.shape
-    port = Port(value, own, total=math.prod(shape) * (None in placement))
-    if is_packed(variable, placement) or all(axis is None for axis in placement):
+def _port(value: int, member: Member, array: Placed, batch: Sequence[int]) -> Port:
+    (aval, placement), own = member.on_chip(*array), _type(member, array)
+    shape, steps = aval.shape, array[0].aval.shape[0] if array[0] in member.operation.stacks else 0
+    port = Port(value, own, total=math.prod(shape) * (None in placement), steps=int(steps))
+    if is_packed(aval, placement) or all(axis is None for axis in placement):
         return port
 
     def digits(extents: Sequence[int], axes: Sequence[int | None]) -> tuple[Digit, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jax_sbgemm._compat import tags
+from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._ir import Device, Gpu
 from jax_sbgemm._ir.region import FACTORIZATIONS, Region
 from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
@@ -46,8 +46,13 @@ def usable_gpu(device: Device) -> Gpu | None:
 def may_have_regions(jaxpr: core.Jaxpr) -> bool:
     """A quick test, which needs no GPU."""
     names = (*FACTORIZATIONS, "dot_general", "sbgemm")
-    equations = opening.flatten(jaxpr).eqns
-    return any(each.primitive.name in names and tags.allows_regions(each) for each in equations)
+    equations = filter(tags.allows_regions, opening.flatten_for_kernel(jaxpr).eqns)
+    return any(
+        may_have_regions(jaxprs.body(x).jaxpr)
+        if jaxprs.is_plain_scan(x)
+        else x.primitive.name in names
+        for x in equations
+    )
 
 
 def with_regions(
@@ -59,7 +64,7 @@ def with_regions(
     """
     graph = Graph(flat := without_dead_equations(opening.flatten(jaxpr)))
     found: dict[int, Found] = {}
-    seeds = [each for nth, each in enumerate(flat.eqns) if alternative.is_seed(graph, nth)]
+    seeds = [flat.eqns[nth] for nth in alternative.seeds(graph)]
     # A loop that waits for its launches can get slower from any change to its step.
     if place is Place.LOOP and all(each.primitive.name not in FACTORIZATIONS for each in seeds):
         seconds = (alternative.least_seconds(graph, graph.makers[x.outvars[0]], gpu) for x in seeds)

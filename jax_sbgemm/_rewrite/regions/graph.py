@@ -4,14 +4,16 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import FACTORIZATIONS, Placement
 from jax_sbgemm._rewrite.dataflow import variables
-from jax_sbgemm._rewrite.regions.axes import Operation, operation_of
+from jax_sbgemm._rewrite.regions.axes import Operation
+from jax_sbgemm._rewrite.regions.scans import operation_of
 
 
 class Member(NamedTuple):
@@ -19,20 +21,23 @@ class Member(NamedTuple):
 
     equation: Any
     operation: Operation
+    batch: Sequence[Hashable]  # The operation's label for each batch axis.
     placements: dict[int, Placement]  # By the place of an array among its operands and results.
 
     @classmethod
     def of(cls, equation: Any, operation: Operation, batch: Sequence[Hashable]) -> "Member":
-        """`batch` has the operation's label for each batch axis."""
         labels = enumerate(map(list, operation.labels))
         placements = {
             nth: tuple(x.index(b) if b in x else None for b in batch) for nth, x in labels
         }
-        return cls(equation, operation, placements)
+        return cls(equation, operation, batch, placements)
 
     @property
     def operands(self) -> list[tuple[Any, Placement]]:
-        return [(atom, self.placements[nth]) for nth, atom in enumerate(self.equation.invars)]
+        """Those that a kernel reads."""
+        skipped = self.operation.body.skipped if self.operation.body else ()
+        operands = enumerate(self.equation.invars)
+        return [(atom, self.placements[nth]) for nth, atom in operands if nth not in skipped]
 
     @property
     def results(self) -> list[tuple[core.Var, Placement]]:
@@ -42,17 +47,48 @@ class Member(NamedTuple):
     @property
     def lacks_batch(self) -> bool:
         """Whether it is a constant, or a sum over the batch."""
-        return None in self.results[0][1]
+        return all(None in placement for _, placement in self.results)
 
     @property
     def is_sum(self) -> bool:
-        return self.lacks_batch and any(None not in each for _, each in self.operands)
+        has_terms = any(None not in each for _, each in self.operands)
+        return self.lacks_batch and has_terms and not self.operation.body
+
+    @property
+    def inner(self) -> list["Member"]:
+        """The equations of a scan's body."""
+        if not (body := self.operation.body):
+            return []
+        return [
+            Member.of(equation, operation, [_label_on(line, lines) for line in self.batch])
+            for equation, operation, lines in zip(
+                body.jaxpr.eqns, body.operations, body.lines, strict=True
+            )
+        ]
+
+    def on_chip(self, atom: Any, placement: Placement) -> tuple[Any, Placement]:
+        """The type and the placement of one of its arrays, or of a stack's slice."""
+        if isinstance(atom, core.Literal) or atom not in self.operation.stacks:
+            return atom.aval, placement
+        aval = ArrayType(atom.aval.shape[1:], atom.aval.dtype)
+        return aval, tuple(axis and axis - 1 for axis in placement)
+
+    def walk(self) -> Iterator["Member"]:
+        """Itself, and all that is within it."""
+        yield self
+        for each in self.inner:
+            yield from each.walk()
+
+
+def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
+    return next((label for label in lines if lines[label] == line), object())
 
 
 class Graph:
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.equations: Sequence[Any] = jaxpr.eqns
-        self.operation = functools.cache(lambda nth: operation_of(self.equations[nth]))
+        made_by = {x: each for each in jaxpr.eqns for x in each.outvars}
+        self.operation = functools.cache(lambda nth: operation_of(self.equations[nth], made_by))
         self.makers = {x: nth for nth, each in enumerate(jaxpr.eqns) for x in each.outvars}
         # The jaxpr's caller reads last.
         self.readers: dict[core.Var, list[int]] = defaultdict(list)
@@ -65,7 +101,7 @@ class Graph:
         for nth, each in enumerate(jaxpr.eqns):
             makers = (self.makers.get(x) for x in variables(each.invars))
             operation = self._constants.issuperset(makers) and self.operation(nth)
-            if operation and operation.name not in ("product", *FACTORIZATIONS):
+            if operation and operation.name not in ("product", "scan", *FACTORIZATIONS):
                 self._constants.add(nth)
 
     def is_constant(self, nth: int) -> bool:
@@ -86,13 +122,13 @@ class Graph:
         return [reader for each in self.equations[nth].outvars for reader in self.readers[each]]
 
 
-def problem_shape(atom: Any, placement: Placement) -> tuple[int, ...]:
-    return tuple(1 if axis in placement else int(x) for axis, x in enumerate(atom.aval.shape))
+def problem_shape(aval: Any, placement: Placement) -> tuple[int, ...]:
+    return tuple(1 if axis in placement else int(x) for axis, x in enumerate(aval.shape))
 
 
-def is_packed(atom: Any, placement: Placement) -> bool:
+def is_packed(aval: Any, placement: Placement) -> bool:
     """Whether it has the whole batch, and whole problems follow one another."""
-    long_axes = [axis for axis, size in enumerate(atom.aval.shape) if size > 1]
+    long_axes = [axis for axis, size in enumerate(aval.shape) if size > 1]
     batch = [axis for axis in placement if axis in long_axes]
     return None not in placement and batch == long_axes[: len(batch)]
 

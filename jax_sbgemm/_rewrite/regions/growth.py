@@ -28,6 +28,8 @@ class Growth:
         self._reached: Members = {}
         self._views: Members = {}  # Of arrays made outside. They stay there too, as they are free.
         self._obstacles: dict[int, str] = {}
+        operation = graph.operation(seed)
+        self._stacks = operation.stacks if operation else set()
         self._flood(batch)
 
     def members(self) -> Members:
@@ -48,7 +50,7 @@ class Growth:
     def extents(self) -> list[int]:
         """Of the batch axes."""
         result: Any
-        result, placement = self._reached[self._seed].results[0]
+        result, placement = next(x for x in self._reached[self._seed].results if None not in x[1])
         return [int(result.aval.shape[axis]) for axis in placement]
 
     def cut(self, members: Members) -> Members:
@@ -74,7 +76,7 @@ class Growth:
                 is_written = any(
                     x not in members for y in variables([source]) for x in graph.readers[y]
                 )
-                scatters = is_packed(source, before) and not is_packed(result, after)
+                scatters = is_packed(source.aval, before) and not is_packed(result.aval, after)
                 if is_written or scatters or count_bytes(result) > count_bytes(source):
                     del members[nth]
         return members
@@ -95,7 +97,8 @@ class Growth:
         if nth in self._reached or not (operation := self._graph.operation(nth)):
             return None
         is_free = operation.name in ("reshape", "transpose", "broadcast_in_dim", "conj")
-        if not is_free and not self._graph.is_constant(nth):
+        is_stack = self._stacks.intersection(self._graph.equations[nth].outvars)
+        if is_stack or not (is_free or self._graph.is_constant(nth)):
             return None
         member = Member.of(self._graph.equations[nth], operation, [object()] * self._rank)
         # A reader may take one of its axes for a part of the batch.
@@ -116,7 +119,7 @@ class Growth:
         source, placement = view.operands[0]
         readers = (self._reached.get(nth) for nth in self._graph.readers[source])
         read = sum(count_bytes(each.results[0][0]) for each in readers if each)
-        return is_packed(source, placement) and 2 * read >= count_bytes(source)
+        return is_packed(source.aval, placement) and 2 * read >= count_bytes(source)
 
     def _flood(self, batch: Sequence[Hashable]) -> None:
         """Reaches all that is joined to the seed by arrays with the whole batch."""
@@ -126,6 +129,8 @@ class Growth:
             if nth in self._reached or not (member := self._admitted(nth, batch)):
                 continue
             self._reached[nth] = member
+            if self._stacks:  # Its neighbours run once, and it runs many times.
+                break
             for atom, placement in member.operands + member.results:
                 if isinstance(atom, core.Var) and None not in placement:
                     waiting += self._neighbours(atom, placement)
@@ -154,14 +159,20 @@ class Growth:
         operation = self._graph.operation(nth)
         assert operation
         member = Member.of(self._graph.equations[nth], operation, batch)
-        result, placement = member.results[0]
-        can_sum = placement.count(None) == self._rank and not dtypes.is_half(result.aval.dtype)  # type: ignore[attr-defined]
-        if None in batch or (member.lacks_batch and not (member.is_sum and can_sum)):
+        can_sum = not dtypes.is_half(member.equation.outvars[0].aval.dtype)
+        lacks_a_part = any(0 < at.count(None) < self._rank for _, at in member.results)
+        if (
+            None in batch
+            or lacks_a_part
+            or (member.lacks_batch and not (member.is_sum and can_sum))
+        ):
             self._obstacles[nth] = "it mixes problems"
+        elif operation.stacks and nth != self._seed:
+            self._obstacles[nth] = "it is a loop over stacked arrays"
         elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
             # A constant that differs from problem to problem is read from memory.
             self._obstacles[nth] = "regions do not take it"
-        elif not _is_small(member):
+        elif not all(map(_is_small, member.walk())):
             self._obstacles[nth] = "its arrays are too large"
         elif not self._agrees(nth, member):
             self._obstacles[nth] = "it takes other axes for the batch"
@@ -198,9 +209,8 @@ class Growth:
 
 
 def _is_small(member: Member) -> bool:
-    shapes = (problem_shape(*each) for each in member.operands + member.results)
-    is_factored = member.operation.name in FACTORIZATIONS
-    matrices = math.prod(problem_shape(*member.operands[0])[:-2]) if is_factored else 1
+    shapes = [problem_shape(*member.on_chip(*each)) for each in member.operands + member.results]
+    matrices = math.prod(shapes[0][:-2]) if member.operation.name in FACTORIZATIONS else 1
     return max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
 
 

@@ -90,7 +90,7 @@ class EmulatedGpu:
                 draft.rename(program)
 
         axes = re.search(r"ArgumentsFor<(\d+)", stub)[1]
-        results = len(re.findall(r"struct (D|Out\d+|Sum\d+) ", stub))
+        results = len(re.findall(r"struct (D|Out\d+) ", stub))
         buffers = sorted(
             re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
         )

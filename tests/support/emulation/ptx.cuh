@@ -48,6 +48,24 @@ u32 reduce_maximum(u32 word) {
   return word;
 }
 
+template <class T>
+T* unknown_to_compiler(T* global) {
+  return global;
+}
+
+inline f32 approximate_reciprocal(f32 x) {
+  auto flushed = [](f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? 0 * x : x; };
+  return flushed(1 / flushed(x));
+}
+
+inline f64 approximate_reciprocal(f64 x) {
+  auto high_word = [](f64 x) {
+    if (__builtin_fabs(x) < 0x1p-1022) return 0 * x;
+    return x != x ? x : __builtin_bit_cast(f64, __builtin_bit_cast(u64, x) >> 32 << 32);
+  };
+  return high_word(1 / high_word(x));
+}
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64{high} << 32 | low;
   u32 result = 0;

@@ -10,8 +10,13 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Step
 from jax_sbgemm._kernels.common.hardware import WARP
-from jax_sbgemm._kernels.region.code import BOOL, INDEX, WORD, Buffer, Scalar, count_words
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, WORD, Scalar, count_words
 from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value, numbered
+
+# Of the pivot's row. More would take more registers.
+_COLUMNS_AT_ONCE = 8
+# With fewer, so many lanes of a warp would store a pivot's row that shuffles are faster.
+_FEWEST_LANES_TO_STORE = 16
 
 
 def _cholesky(team: Team, _: Step, a: Value) -> Value:
@@ -50,8 +55,7 @@ def _lu(team: Team, step: Step, a: Value) -> list[Value]:
     """Rows stay in their lanes and only trade positions, until they are stored."""
     code, (m, n), lines = team.code, a.shape[-2:], team.rows(a.shape[-2], team.lanes)
     factors, pivots, permutation = results = [*map(team.allocate, step.results)]
-    assert isinstance(factors.source, Buffer)
-    pitch = code.constant(np.diff(factors.source.address(np.array([0, n])))[0], INDEX)
+    pitch = code.constant(np.diff(factors.buffer.address(np.array([0, n])))[0], INDEX)
     for nth in range(a.table.size // (m * n)):
         rows = [[team.read(a, (nth * m + i.at) * n + j) for j in range(n)] for i in lines]
         # A lane that owns no row has one past the end.
@@ -78,21 +82,44 @@ def _eliminate(
     """Updates the rows and their positions for column j. Returns the pivot's position."""
     code, dtype = team.code, rows[0][0].dtype
     chosen, lane = _pivot(team, [row[j] for row in rows], positions, j, m)
-    own = rows[0][j:]
-    for slot, position in enumerate(positions):
-        is_pivot = position.equals(chosen)
-        own = [is_pivot.select(x, y) for x, y in zip(rows[slot][j:], own, strict=True)]
-        displaced = position.equals(j).select(chosen, position)
-        positions[slot] = is_pivot.select(code.constant(j, INDEX), displaced)
-    pivot, *above = team.from_lane(own, lane)
+    are_pivots = [each.equals(chosen) for each in positions]
+    above = _pivot_row(team, rows, are_pivots, lane, j)
+    pivot, are_below = above(j), []
     # LAPACK leaves the column of a zero pivot as it is.
     scale, inverse = _divisor(pivot.equals(0).select(code.constant(1, dtype), pivot))
-    for row, position in zip(rows, positions, strict=True):
-        is_below = code.apply(f"{{}} > {j}", BOOL, position)
-        row[j] = is_below.select(row[j] * scale * inverse, row[j])
-        for k, each in enumerate(above, j + 1):
-            row[k] = row[k].minus_product_if(is_below, row[j], each)
+    for slot, row in enumerate(rows):
+        displaced = positions[slot].equals(j).select(chosen, positions[slot])
+        positions[slot] = are_pivots[slot].select(code.constant(j, INDEX), displaced)
+        are_below.append(code.apply(f"{{}} > {j}", BOOL, positions[slot]))
+        row[j] = are_below[slot].select(row[j] * scale * inverse, row[j])
+    for first in range(j + 1, len(rows[0]), _COLUMNS_AT_ONCE):
+        columns = {k: above(k) for k in range(first, len(rows[0]))[:_COLUMNS_AT_ONCE]}
+        for row, is_below in zip(rows, are_below, strict=True):
+            for k, each in columns.items():
+                row[k] = row[k].minus_product_if(is_below, row[j], each)
     return chosen
+
+
+def _pivot_row(
+    team: Team, rows: list[list[Scalar]], are_pivots: list[Scalar], lane: Scalar, j: int
+) -> Callable[[int], Scalar]:
+    """Gives all lanes its entry in any column from j on."""
+
+    def shuffled(k: int) -> Scalar:
+        own = rows[0][k]
+        for row, is_pivot in zip(rows[1:], are_pivots[1:], strict=True):
+            own = is_pivot.select(row[k], own)
+        return team.code.shuffle(own, team.lanes, lane) if team.lanes > 1 else own
+
+    if team.lanes < _FEWEST_LANES_TO_STORE:
+        return shuffled
+    stored = team.vector(len(rows[0]), rows[0][0].dtype)
+    first = j - j % (CHUNK_BYTES // stored.dtype.itemsize)
+    for row, is_pivot in zip(rows, are_pivots, strict=True):
+        for k, each in enumerate(row[first:], first):
+            team.write(stored, team.everywhere(k), each, is_pivot)
+    team.barrier()
+    return lambda k: team.read(stored, team.everywhere(k))
 
 
 def _pivot(
@@ -199,7 +226,12 @@ def _substitute(
             is_own = lines[slot].owned & (lines[slot].at == k)
             for j, each in zip(columns, row, strict=True):
                 team.write(x, place[k, j.at], each, team.per_lane(is_own & j.owned))
-            if row_lanes > 1:
+            if row_lanes > 1 and team.lanes <= WARP:
+                owner = team.per_lane(
+                    k % row_lanes * column_lanes + numbered([team.lanes]) % column_lanes
+                )
+                row = [team.code.shuffle(each, team.lanes, owner) for each in row]
+            elif row_lanes > 1:
                 team.barrier()
                 row = [team.read(x, place[k, j.at]) for j in columns]
             solved.append(row)

@@ -1,4 +1,4 @@
-"""A product, with any scalars and addend of ours. A lane sums a tile in registers."""
+"""A product, with any scalars and addend of ours."""
 
 import functools
 import math
@@ -10,7 +10,9 @@ import numpy as np
 from jax_sbgemm._ir import dtypes, without
 from jax_sbgemm._ir.region import Role, Step
 from jax_sbgemm._kernels.region.code import INDEX, Scalar
-from jax_sbgemm._kernels.region.team import Share, Team, Value
+from jax_sbgemm._kernels.region.rules import fma_sums, mma_sums
+from jax_sbgemm._kernels.region.rules.fma_sums import Factor
+from jax_sbgemm._kernels.region.team import Team, Value, numbered
 
 
 def _product(team: Team, step: Step, *operands: Value, roles: Sequence[Role], kept: str) -> Value:
@@ -34,41 +36,27 @@ def _product(team: Team, step: Step, *operands: Value, roles: Sequence[Role], ke
         table = functools.reduce(np.add.outer, parts, np.zeros((), INDEX))
         return table.reshape(math.prod(result.shape), -1)
 
-    def read(nth: int, at: np.ndarray) -> Scalar:
-        return team.read(operands[nth], at).conjugated(roles[nth].conjugate).converted(accumulator)
-
-    shares, tables = team.share_out(result, is_product=True), [*map(elements, operands, roles)]
-    totals = _sums(shares, tables[:2], read, team.code.constant(0, accumulator))
+    a, b, *others = (
+        Factor(each, elements(each, role), role.conjugate, accumulator)
+        for each, role in zip(operands, roles, strict=True)
+    )
+    # The result's elements as a stack of matrices.
+    rows, columns = without(kept, roles[1].labels), without(kept, roles[0].labels)
+    groups = without(kept, rows + columns), rows, without(columns, rows)
+    places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
+    places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
+    if mma_sums.pays(team, places, a):
+        shares, totals = mma_sums.sums(team, places, a, b)
+    else:
+        shares = team.share_out(result, is_product=True)
+        totals = fma_sums.sums(team, shares, a, b)
     for index, share in enumerate(shares):
         terms = [totals[index]]
-        for nth, role in enumerate(roles[2:], 2):
-            scalar = read(nth, tables[nth][share.at, 0])
+        for other, role in zip(others, roles[2:], strict=True):
+            scalar = other.read(team, other.elements[share.at, 0])
             terms.append(_scaled(terms.pop(), scalar, role.is_real) if role.is_scale else scalar)
         totals[index] = functools.reduce(Scalar.__add__, terms).converted(result.dtype)
     return team.stored(result, shares, totals)
-
-
-def _sums(
-    shares: list[Share],
-    tables: list[np.ndarray],
-    read: Callable[[int, np.ndarray], Scalar],
-    zero: Scalar,
-) -> list[Scalar]:
-    """The elements in one row of a tile read the same run of the first factor, and so on."""
-    runs: dict[tuple[int, bytes], np.ndarray] = {}
-    pairs: list[list[tuple[int, bytes]]] = [[] for _ in shares]
-    for nth, table in enumerate(tables):
-        for pair, share in zip(pairs, shares, strict=True):
-            pair.append(key := (nth, table[share.at, 0].tobytes()))
-            if key not in runs:
-                runs[key] = table[share.at].T
-    sums = [zero] * len(shares)
-    for k in range(tables[0].shape[1]):
-        term = {key: read(key[0], run[k]) for key, run in runs.items()}
-        if tables[0].shape[1] == 1:  # As in XLA, a lone term keeps the sign of its zero.
-            return [term[a] * term[b] for a, b in pairs]
-        sums = [x.plus_product(term[a], term[b]) for x, (a, b) in zip(sums, pairs, strict=True)]
-    return sums
 
 
 def _scaled(term: Scalar, scale: Scalar, is_real: bool) -> Scalar:

@@ -1,0 +1,134 @@
+"""Scans that run inside a kernel, and those that must not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import region_forcing
+from jax import lax
+from region_forcing import assert_close, on_cpu, run
+
+import jax_sbgemm as sb
+
+pytestmark = pytest.mark.usefixtures("planned_for_gpu")
+BATCH, STEPS = 70, 5
+
+
+def random(*shapes):
+    return [oracle.random(shape, "float64", seed) / 2 for seed, shape in enumerate(shapes)]
+
+
+def kept_loops(f, *arguments):
+    """How many loops XLA gets, once the results have been checked."""
+    with region_forcing.forced():
+        lowered = jax.jit(sb.accelerate(f)).lower(*arguments)
+    assert_close(lowered.compile()(*arguments), on_cpu(f, *arguments))
+    return lowered.as_text().count("stablehlo.while")
+
+
+@pytest.mark.parametrize(("lanes", "reverse"), [(1, False), (4, True), (64, False)])
+def test_stacks_of_every_kind(lanes, reverse):
+    def f(x, own, stack, common, scales):
+        def step(carry, slices):
+            (x, older, count), (a, b, scale, nth) = carry, slices
+            y = jnp.tanh(a @ x @ b) * scale + own / (1.0 + nth) + older
+            return (y, x, count + nth), (y, y[0] > 0, b.T * count, a)
+
+        start = x, jnp.zeros_like(x), jnp.int32(1)
+        slices = stack, common, scales, jnp.arange(STEPS, dtype="int32")
+        return lax.scan(step, start, slices, reverse=reverse)
+
+    mapped = jax.vmap(f, (0, 0, 1, None, None))
+    arguments = random((BATCH, 3, 3), (BATCH, 3, 3), (STEPS, BATCH, 3, 3), (STEPS, 3, 3), (STEPS,))
+    with jax.numpy_dtype_promotion("standard"):
+        results = run(mapped, *arguments, lanes=lanes, holds=["scan", "tanh"])
+        assert_close(results, on_cpu(mapped, *arguments))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_a_scan_and_its_gradient_are_a_kernel_each(wrap):
+    def loss(x, stack):
+        def step(x, a):
+            x = jnp.linalg.solve(a @ a.mT + jnp.eye(2)[None], x)
+            return x, x[:, 0]
+
+        return (lax.scan(wrap(step), x, stack)[1] ** 2).sum()
+
+    arguments = random((BATCH, 2, 2), (STEPS, BATCH, 2, 2))
+    assert kept_loops(jax.value_and_grad(loss, (0, 1)), *arguments) == 0
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_nested_loops_join_their_neighbours(lanes):
+    def f(a, b):
+        def outer(_, pair):
+            x, y = pair
+            return y, lax.fori_loop(0, 2, lambda i, z: jnp.sin(z @ x) + z[:, i, None], y - b @ a)
+
+        return lax.fori_loop(0, 3, outer, (a @ b, a))[1] @ b
+
+    arguments = random((BATCH, 2, 2), (BATCH, 2, 2))
+    with region_forcing.forced(lanes) as regions:
+        results = jax.jit(sb.accelerate(f))(*arguments)
+    assert len(regions) == 1
+    assert_close(results, on_cpu(f, *arguments))
+
+
+def test_a_batch_that_lies_inside_or_that_a_stack_partly_lacks():
+    def f(x, stack):
+        def step(x, a):
+            return (y := jnp.einsum("iqjb,bjk->iqkb", x, a)), y
+
+        return lax.scan(step, x, stack)
+
+    assert kept_loops(f, *random((2, 66, 2, 67), (3, 67, 2, 2))) == 0
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, a: (jnp.roll(x @ a, 1, 0), x),
+        lambda x, a: (x @ a - x.mean(0, keepdims=True), x),
+        lambda x, a: (x @ a, x.sum((0, 1))),
+        lambda x, a: (x @ a + jnp.arange(float(BATCH))[:, None, None], x),
+        lambda x, a: (lax.optimization_barrier(x @ a), x),
+    ],
+)
+def test_a_step_that_mixes_problems_keeps_its_loop(step):
+    arguments = random((BATCH, 2, 2), (STEPS, BATCH, 2, 2))
+    assert kept_loops(lambda *xs: lax.scan(step, *xs), *arguments) == 1
+
+
+def test_a_carry_that_trades_two_batch_axes_keeps_its_loop():
+    def f(x):
+        return lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ x).swapaxes(0, 1), x)
+
+    assert kept_loops(f, *random((66, 66, 2, 2))) == 1
+
+
+def test_an_array_that_is_both_a_stack_and_a_constant():
+    def f(stack):
+        return lax.scan(lambda x, a: (x @ a + stack[0], None), stack[1], stack)[0]
+
+    kept_loops(f, *random((STEPS, BATCH, 2, 2)))
+
+
+@pytest.mark.parametrize("shape", [(1, BATCH, 2, 2), (STEPS, 2, 2)])
+def test_one_step_or_one_problem(shape):
+    def f(stack):
+        return lax.scan(lambda x, a: (jnp.linalg.solve(a, x),) * 2, stack[0].mT, stack)
+
+    (stack,) = random(shape)
+    assert_close(run(f, stack, holds=["scan"]), on_cpu(f, stack))
+
+
+def test_a_bad_problem_stays_alone_through_every_step():
+    def f(x):
+        return lax.scan(lambda x, _: (x @ x, x), x, length=3)[1]
+
+    (x,) = random((BATCH, 2, 2))
+    x[-1, 0, 0] = np.nan
+    result = run(f, x, lanes=2, holds=["scan"])
+    assert np.isnan(result[-1, -1]).all()
+    assert_close(result[:, :-1], on_cpu(f, x[:-1]))
