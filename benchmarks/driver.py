@@ -40,3 +40,21 @@ def launcher(cubin, launch, shapes, addresses):
     return lambda kept=arguments: call(
         "cuLaunchKernel", function, *geometry, None, parameters, None
     )
+
+
+def seconds(run):
+    """Of one launch among several, by the GPU's clock."""
+    import torch
+
+    def mean(launches):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(600_000)  # Lets the host get ahead.
+        start.record()
+        for _ in range(launches):
+            run()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / launches
+
+    launches = 6 if mean(1) < 1e-3 else 3
+    return min(mean(launches) for _ in range(3))

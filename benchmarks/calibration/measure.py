@@ -71,26 +71,11 @@ def random_memory(dtype):
 
 
 def microseconds(plan, cubin, launch):
-    import torch
-
     tilings = (plan.leader, plan.follower) if len(launch.results) == 2 else [plan]
     operands = [each.value for tiling in tilings for each in tiling.formula.operands]
     shapes = [each.shape for each in (*operands, *launch.results)]
     addresses = [each.data_ptr() for each in random_memory(operands[0].dtype)[: len(shapes)]]
-    run = driver.launcher(cubin, launch, shapes, addresses)
-
-    def mean(launches):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(600_000)  # Lets the host get ahead.
-        start.record()
-        for _ in range(launches):
-            run()
-        end.record()
-        end.synchronize()
-        return 1e3 * start.elapsed_time(end) / launches
-
-    launches = 6 if mean(1) < 1000 else 3
-    return min(mean(launches) for _ in range(3))
+    return 1e6 * driver.seconds(driver.launcher(cubin, launch, shapes, addresses))
 
 
 def main():

@@ -110,7 +110,7 @@ HOST_LAUNCH = 2e-6
 KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
 CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 SOLVER_CALL = 1e-5  # JAX's call of a factorization or a triangular solve, with its copies.
-# What XLA takes over a brief step of a scan. Any change to the step can tip it from one to the other.
+# What XLA takes over a brief step of a scan. Any change to the step can tip it either way.
 FASTEST_SCAN_STEP, SLOWEST_SCAN_STEP = 6e-6, 25e-6
 
 # Real multiply-adds a second. The libraries' are for rows that start on 16 bytes, and for others.

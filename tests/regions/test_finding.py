@@ -163,6 +163,33 @@ def test_a_product_that_is_only_summed(axes, planned_for_gpu):
     assert_close(run(f, a, b, lanes=2, holds=["reduce_sum"]), on_cpu(f, a, b))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jax.value_and_grad(lambda x: jnp.vdot(y := x @ x, y @ x))(x),
+        lambda x: jnp.sin((x @ x @ x).reshape(-1, 2)).T,
+        lambda x: lax.fori_loop(0, 2, lambda _, x: jnp.sin((x @ x).ravel()).reshape(x.shape), x),
+    ],
+)
+def test_an_axis_that_the_batch_only_leads(f, planned_for_gpu):
+    x = oracle.random((70, 2, 2), "float64")
+    with region_forcing.forced(lanes=2) as regions:
+        assert_close(jax.jit(sb.accelerate(f))(x), on_cpu(f, x))
+    assert len(regions) == 1 and "reshape" in region_forcing.held(regions)
+
+
+@pytest.mark.parametrize("shape", [(35, 8), (8, 35), (140, 2), (2, 140), (10, 7, 4)])
+def test_reshapes_of_the_batch(shape, planned_for_gpu):
+    def f(x):
+        y = x.T.reshape(shape).cumsum(-1).reshape(x.shape)
+        return jnp.cumsum((y @ x @ x).reshape(shape), -1), (x @ y).transpose(1, 0, 2).reshape(
+            2, -1
+        ) * 2
+
+    x = oracle.random((70, 2, 2), "float64")
+    assert_close(run(f, x), on_cpu(f, x))
+
+
 def test_a_sum_that_a_product_folds_anyway_is_not_written_out():
     def stiffness(b, d):
         return (b.mT @ d[None, None] @ b).sum(1)

@@ -73,6 +73,11 @@ STEPS = [
     lambda rng, x, y, at: lax.dynamic_update_slice(x, y[:1, :2], (at[0], at[-1])),
     lambda rng, x, y, at: jnp.where((at % 2 == 0)[None], x, jnp.cumsum(y, 0) / len(x)),
     lambda rng, x, y, at: lax.fori_loop(0, 2, lambda _, z: z @ bounded(y), x),
+    lambda rng, x, y, at: lax.scan(
+        lambda z, v: (bounded(z) @ y, z @ v), x, y, reverse=rng.random() < 0.5
+    )[1],
+    lambda rng, x, y, at: lax.switch(at[0], [jnp.matmul, jnp.add, lambda x, y: y @ x.T @ x], x, y),
+    lambda rng, x, y, at: lax.cond(at[-1] == 0, lambda: jnp.linalg.inv(regular(y)), lambda: x),
     # These end a region.
     lambda rng, x, y, at: lax.optimization_barrier(x) + y,
     lambda rng, x, y, at: jax.checkpoint(jnp.matmul)(x, y),

@@ -17,6 +17,8 @@ def problem(a, shared, strided, at):
     lower = jnp.linalg.cholesky(a @ a.T.conj() + jnp.eye(len(a), dtype=a.dtype))
     x = jnp.linalg.solve(lower[::-1], shared @ strided)
     v = jax.scipy.linalg.solve_triangular(lower, x[0], lower=True)
+    scale = jax.lax.cond(at[0] == 0, lambda: x @ x / 64, lambda: x)
+    x = jax.lax.fori_loop(0, 2, lambda _, y: y + jnp.sin(scale.real) @ y / 64, x)
     return x[at], jnp.argsort(at).astype("int8"), v.real.max() > 0, abs(x).sum(), jnp.exp(x / 64)
 
 

@@ -4,12 +4,15 @@
 #include "types.cuh"
 
 #define INLINE __device__ __forceinline__
+#define OUT_OF_LINE __device__ __noinline__
 #define KERNEL(threads, blocks_per_sm) \
   extern "C" __global__ __launch_bounds__(threads, greatest(blocks_per_sm - FEWER_BLOCKS, 1))
 
 INLINE unsigned thread_index() { return threadIdx.x; }
 INLINE unsigned block_index() { return blockIdx.x; }
 INLINE void synchronize_block() { __syncthreads(); }
+// The same, which also says whether it is true for any thread.
+INLINE bool synchronize_block_or(bool it_is) { return __syncthreads_or(it_is); }
 
 INLINE char* shared_memory() {
   extern __shared__ __align__(128) char memory[];
@@ -79,6 +82,11 @@ INLINE u32 reduce_maximum(u32 word) {
   }
   return word;
 }
+
+// A bit for each lane. The whole warp must call.
+INLINE u32 ballot(bool it_is) { return __ballot_sync(~0u, it_is); }
+// -1 if none is set.
+INLINE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
 // So that constant offsets from it stay offsets, and are not each added up from its parts.
 template <class T>

@@ -183,6 +183,10 @@ class Code:
     def barrier(self) -> None:
         self._append("synchronize_block()", BOOL, (), 1, Kind.BARRIER)
 
+    def any_in_block(self, condition: Scalar) -> Scalar:
+        """It is a barrier too, so a loop that it skips takes away none that is needed."""
+        return self._append("synchronize_block_or({})", BOOL, (condition,), 1, Kind.SHUFFLE)
+
     def copy_in(self, buffers: Sequence[Buffer], step: Scalar) -> None:
         """All of the block copies. Others see it after the next barrier."""
         for buffer in buffers:
@@ -194,17 +198,22 @@ class Code:
         form = f"group.store<Out{buffer.number}>(arguments, {{}})"
         self._append(form, buffer.dtype, (step,), 0, Kind.COPY_OUT, buffer)
 
-    def loop(self, count: int, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
-        """Returns what it carries in the end. Nothing else that the body makes outlives it."""
+    def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+        """Returns what it carries in the end. Nothing else that the body makes outlives it.
+
+        A count that is not known is 0 or 1, and the same for all of the block.
+        """
         variables = [self._append("{}", x.dtype, (x,), 0, Kind.VARIABLE) for x in initial]
 
         def current() -> list[Scalar]:
             return [self._append("{}", each.dtype, (each,)) for each in variables]
 
         outside = dict(self._numbered), self._repeats
-        self._repeats *= count
-        form = f"#pragma unroll 1\nfor (int {{self}} = 0; {{self}} < {count}; ++{{self}}) {{{{"
-        counter = self._append(form, INDEX, (), 3, Kind.LOOP)
+        if isinstance(count, int):
+            self._repeats *= count
+            count = self.constant(count, INDEX)
+        form = "#pragma unroll 1\nfor (int {self} = 0; {self} < {}; ++{self}) {{"
+        counter = self._append(form, INDEX, (count,), 3, Kind.LOOP)
         for pair in zip(variables, body(counter, current()), strict=True):
             self._append("{} = {}", pair[0].dtype, pair, 0, Kind.ASSIGNMENT)
         self._append("}}", BOOL, (counter,), 0, Kind.END)

@@ -12,7 +12,7 @@ from jax_sbgemm._kernels.region.code import Buffer, Kind
 from jax_sbgemm._kernels.region.emitter import Emitted
 
 # Beyond the values that are alive: for addresses, masks, and loads that start early.
-_SPARE_REGISTERS, _REGISTER_SLACK = 32, 1.1
+_SPARE_REGISTERS = 32
 
 
 class Work(NamedTuple):
@@ -25,7 +25,6 @@ class Work(NamedTuple):
     wavefronts: float
     barriers: float
     length: float  # Of the code, in instructions.
-    longest_loop: float  # The same of one outer loop's body.
     registers: int  # It may be more than a thread can have.
     # Copied between global and shared memory: for each problem, and for all of a block's.
     own_bytes: int
@@ -46,14 +45,13 @@ def count_work(region: Region, emitted: Emitted, lanes: int) -> Work:
     lines = emitted.lines
     traffic = bank_conflicts.space_buffers(lines, lanes)
     counts: dict[Kind | bool, float] = collections.defaultdict(float)
-    length = looped = 0.0
+    length = 0.0
     for line in lines:
         is_arithmetic = line.kind not in (Kind.SHUFFLE, Kind.MMA, Kind.BARRIER)
         is_double = is_arithmetic and dtypes.is_double(line.dtype)
         instructions = line.instructions / (1 + is_double)
         counts[is_double if is_arithmetic else line.kind] += instructions * line.repeats
         length += instructions
-        looped += instructions * (line.repeats > 1)
     ports = region.inputs + region.outputs
     copied = zip(ports, emitted.inputs + emitted.outputs, strict=True)
     return Work(
@@ -64,8 +62,7 @@ def count_work(region: Region, emitted: Emitted, lanes: int) -> Work:
         wavefronts=traffic.wavefronts + counts[Kind.SHUFFLE],
         barriers=counts[Kind.BARRIER],
         length=length + traffic.written,
-        longest_loop=looped,
-        registers=round(_SPARE_REGISTERS + _REGISTER_SLACK * allocation.most_alive(lines)),
+        registers=_SPARE_REGISTERS + allocation.most_alive(lines),
         own_bytes=sum(x.nbytes * x.slices for x in ports if not x.is_shared),
         common_bytes=sum(x.nbytes * x.slices for x in ports if x.is_shared),
         gaps=sum(_count_gaps(buffer) * port.slices for port, buffer in copied if buffer.stride),

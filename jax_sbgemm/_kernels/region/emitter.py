@@ -17,8 +17,8 @@ class Emitted(NamedTuple):
     sums: list[Buffer]
 
 
-def emit(region: Region, lanes: int, has_loops: bool) -> Emitted:
-    team = Team(lanes, has_loops)
+def emit(region: Region, lanes: int) -> Emitted:
+    team = Team(lanes)
     operands = [team.allocate(port.type, port.is_shared) for port in region.inputs]
     inputs = [each.buffer for each in operands]
     team.barrier()

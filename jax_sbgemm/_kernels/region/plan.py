@@ -17,11 +17,11 @@ from jax_sbgemm._kernels.region.emitter import emit
 from jax_sbgemm._kernels.region.stub import write_stub
 
 _MOST_BLOCKS = 32  # On an SM.
-_THREADS = (32, 64, 128, 256)
+THREADS = (32, 64, 128, 256)
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
-# A block of a sum takes at least this many groups, unless SMs would go without a block.
-_GROUPS_OF_A_PART = 16
+# The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
+_SHARE_OF_PARTS = 1 / 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +44,12 @@ class RegionPlan:
         registers = min(self.work.registers, MOST_REGISTERS)
         return min(occupancy(self.threads, registers, self.shared_bytes, gpu), _MOST_BLOCKS)
 
+    def blocks(self, gpu: Gpu) -> cost.Blocks:
+        return cost.Blocks(self.lanes, self.threads, self.occupancy(gpu))
+
     def seconds(self, problems: int, gpu: Gpu) -> float:
         """An estimate."""
-        block = cost.Blocks(self.lanes, self.threads, self.occupancy(gpu))
-        if not block.occupancy:
+        if not (block := self.blocks(gpu)).occupancy:
             return math.inf
         return cost.seconds(self.work, block, problems, self.region.moved_bytes(problems), gpu)
 
@@ -55,8 +57,12 @@ class RegionPlan:
         """The handler sees a row for each problem, or a flat array if a batch axis is lacking."""
         region, teams = self.region, self.threads // self.lanes
         groups = ceil_divide(problems, teams)
-        parts = max(min(groups, gpu.sm_count), groups // _GROUPS_OF_A_PART)
-        parts = min(parts, gpu.sm_count * self.occupancy(gpu))
+        affordable = (
+            _SHARE_OF_PARTS
+            * region.moved_bytes(problems)
+            / (sum(x.nbytes for x in region.sums) or 1)
+        )
+        parts = min(groups, max(int(affordable), gpu.sm_count), gpu.sm_count * self.occupancy(gpu))
         sizes = fixed_sizes(region)
 
         def axes(port: Port, first: int) -> list[int]:
@@ -98,12 +104,12 @@ def _shape(port: Port, rows: int) -> tuple[int, ...]:
     return (_row_size(port),) if port.total else (rows, _row_size(port))
 
 
-def make_plan(region: Region, lanes: int, gpu: Gpu, has_loops: bool = True) -> RegionPlan:
+def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
     """With the size of block that is estimated fastest."""
-    emitted = emit(region, lanes, has_loops)
+    emitted = emit(region, lanes)
     emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
     work = cost.count_work(region, emitted, lanes)
-    places = {x: allocation.place_buffers(emitted, x // lanes) for x in _THREADS if x >= lanes}
+    places = {x: allocation.place_buffers(emitted, x // lanes) for x in threads if x >= lanes}
     plans = (RegionPlan(region, lanes, x, size, work) for x, (_, size) in places.items())
     plan = min(plans, key=lambda each: each.seconds(LARGE_BATCH, gpu))
     numbers = {"lanes": lanes, "threads": plan.threads, "blocks": max(plan.occupancy(gpu), 1)}

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "layout.cuh"
-#include "scalar.cuh"
+#include "pivot.cuh"
 
 // Where an array of the call lies in shared memory. All but the offset count elements.
 struct Port {
@@ -133,10 +133,6 @@ struct Group {
     const bool is_full = is_shared || first + teams <= problems;
     if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
       if (!is_shared) global += first * port.size;
-#ifdef AHEAD
-      if (IsLoad && !is_shared && width * sizeof(T) == 16 && thread_index() == 0 && first + (AHEAD + 1) * teams <= problems)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global + AHEAD * count), "r"(int(count * sizeof(T))));
-#endif
       // Where the padding repeats from step to step, a thread works out only one address.
       constexpr int step = Threads * width;
       constexpr bool repeats =

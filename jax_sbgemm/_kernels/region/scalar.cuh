@@ -256,63 +256,12 @@ INLINE int swapped(int row, int one, int other, int rows) {
   return !is_within(other, rows - 1) ? row : row == one ? other : row == other ? one : row;
 }
 
-// Orders a column's entries by |re| + |im|, as LAPACK does. Rows before `step` or past the end
-// get 0, and so does NaN unless it is in the pivot's place already.
-template <class T>
-INLINE auto pivot_key(T x, int position, int step, int rows) {
-  if constexpr (is_complex<T>) {
-    return pivot_key(fabs(x.real) + fabs(x.imaginary), position, step, rows);
-  } else {
-    const bool counts = position == step || (position > step && position < rows && x == x);
-    return counts ? (unsigned_bits(x) << 1 >> 1) + 1 : 0;
-  }
-}
-
 template <int Lanes, class T>
 INLINE T from_lane(T x, int lane) {
   auto words = bit_cast<Pack<u32, sizeof(T) / 4>>(x);
 #pragma unroll
   for (u32& word : words.element) word = shuffle<Lanes>(word, lane);
   return bit_cast<T>(words);
-}
-
-template <int Lanes, class T>
-INLINE T team_maximum(T key) {
-  if constexpr (sizeof(T) == 8) {
-    const u32 high = team_maximum<Lanes>(u32(key >> 32));
-    return u64{high} << 32 | team_maximum<Lanes>(key >> 32 == high ? u32(key) : 0);
-  } else {
-    return reduce_maximum<Lanes>(key);
-  }
-}
-
-// A power of two that brings a divisor to where its reciprocal is a normal number.
-template <class T>
-INLINE auto scale_of(T x) {
-  if constexpr (is_complex<T>) {
-    return scale_of(fmax(fabs(x.real), fabs(x.imaginary)));
-  } else {
-    constexpr T tiny = same<T, f32> ? 0x1p-125 : 0x1p-1021;
-    return fabs(x) < tiny ? T(0x1p60) : fabs(x) > 1 / tiny ? T(0.125) : T(1);
-  }
-}
-
-// Of a number that `scale_of` has scaled. A division would branch to its rare cases.
-template <class T>
-INLINE T reciprocal(T x) {
-  if constexpr (is_complex<T>) {
-    const auto [c, d] = x;
-    const bool is_wide = fabs(c) >= fabs(d);
-    const auto ratio = d == 0 ? d : (is_wide ? d : c) * reciprocal(is_wide ? c : d);
-    const auto inverse = reciprocal(is_wide ? c + d * ratio : c * ratio + d);
-    return is_wide ? T{inverse, -ratio * inverse} : T{ratio * inverse, -inverse};
-  } else {
-    // Newton's steps, which double or triple the bits that are right. 0 and Inf give a NaN error.
-    const T guess = approximate_reciprocal(x), error = fma(-x, guess, T(1));
-    T better = fma(guess, same<T, f32> ? error : fma(error, error, error), guess);
-    if constexpr (same<T, f64>) better = fma(better, fma(-x, better, T(1)), better);
-    return error == error ? better : guess;
-  }
 }
 
 }  // namespace op

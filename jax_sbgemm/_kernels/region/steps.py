@@ -1,12 +1,16 @@
 """Runs steps on a team: a region's own, and those in its loops."""
 
 import collections
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Loop, Step
+from jax_sbgemm._kernels.region.branches import Branches, find_branches
 from jax_sbgemm._kernels.region.code import INDEX, Scalar
 from jax_sbgemm._kernels.region.rules import RULES
+from jax_sbgemm._kernels.region.rules.elementwise import case_of
 from jax_sbgemm._kernels.region.team import Team, Value, computed
 
 # Elements are worked out by recursion, so a longer chain of steps is stored on the way.
@@ -17,21 +21,65 @@ def run(
     team: Team, operands: Sequence[Value], steps: Sequence[Step], wanted: Sequence[int]
 ) -> list[Value]:
     """Returns the values with the numbers that are `wanted`."""
-    values, chains = list(operands), [0] * len(operands)
+    values, chains = dict(enumerate(operands)), collections.Counter[int]()
     readers = collections.Counter(each for step in steps for each in set(step.operands))
     readers.update(wanted)
-    for step in steps:
+    firsts = [*itertools.accumulate((len(x.results) for x in steps), initial=len(operands))]
+    steps_in = collections.defaultdict[Branches, list[int]](list)
+    for nth, branches in enumerate(find_branches([x.type for x in operands], steps, wanted)):
+        steps_in[branches].append(nth)
+
+    def run_steps(branches: Branches) -> None:
+        for nth in steps_in.pop(branches, []):
+            results = results_of(nth, branches)
+            chain = 1 + max((chains[each] for each in steps[nth].operands), default=0)
+            for number, value in enumerate(results, firsts[nth]):
+                if chain > _LONGEST_CHAIN and callable(value.source):
+                    value = team.copied(value)
+                elif readers[number] > 1:
+                    value = team.settled(value)
+                values[number], chains[number] = value, chain * callable(value.source)
+
+    def results_of(nth: int, branches: Branches) -> list[Value]:
+        step = steps[nth]
+
+        def case(place: int) -> Value:
+            run_steps((*branches, (nth, place)))
+            return values[step.operands[place]]
+
+        if skippable := [x for x, each in enumerate(step.operands) if each not in values]:
+            return [_branching_select(team, step, values[step.operands[0]], case, skippable)]
         rule = _scan if step.name == "scan" else RULES[step.name]
         results = rule(team, step, *(values[each] for each in step.operands), **dict(step.params))
-        for value in results if isinstance(results, list) else [results]:
-            chain = 1 + max((chains[each] for each in step.operands), default=0)
-            if chain > _LONGEST_CHAIN and callable(value.source):
-                value = team.copied(value)
-            elif readers[len(values)] > 1:
-                value = team.settled(value)
-            values.append(value)
-            chains.append(chain if callable(value.source) else 0)
+        return results if isinstance(results, list) else [results]
+
+    run_steps(())
     return [values[each] for each in wanted]
+
+
+def _branching_select(
+    team: Team, step: Step, which: Value, case: Callable[[int], Value], skippable: list[int]
+) -> Value:
+    """`case` runs the steps of the operand in that place."""
+    (result,), code, places = step.results, team.code, range(1, len(step.operands))
+    index, shares = (
+        case_of(team.read(which, team.everywhere(0)), len(places)),
+        team.share_out(result, is_product=True),
+    )
+
+    def chosen(place: int, is_it: Scalar, _: Scalar | None, others: list[Scalar]) -> list[Scalar]:
+        value, pairs = case(place), zip(shares, others, strict=True)
+        return [is_it.select(team.read(value, share.at), other) for share, other in pairs]
+
+    scalars = [code.constant(0, result.dtype)] * len(shares)
+    for nth, place in enumerate(sorted(places, key=skippable.__contains__)):
+        is_it = index.equals(place - 1)
+        body = functools.partial(chosen, place, is_it if nth else team.always)
+        if place in skippable:
+            scalars = team.loop(code.any_in_block(is_it), scalars, body)
+        else:
+            scalars = body(None, scalars)
+    return team.stored(result, shares, scalars)
 
 
 def _scan(team: Team, _: Step, *operands: Value, loop: Loop) -> list[Value]:

@@ -86,10 +86,8 @@ class Share(NamedTuple):
 
 
 class Team:
-    """With `has_loops`, long sums and factorizations are loops, which keeps the code short."""
-
-    def __init__(self, lanes: int, has_loops: bool) -> None:
-        self.lanes, self.has_loops, self.code = lanes, has_loops and lanes > 1, Code()
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.code = lanes, Code()
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
@@ -143,7 +141,7 @@ class Team:
         if self.lanes > 1:
             self._at_hand = {key: x for value in self._kept for key, x in value.items()}
 
-    def loop(self, count: int, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+    def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
         outside = dict(self._per_lane), dict(self._at_hand), list(self._kept)
         final = self.code.loop(count, initial, body)
         self._per_lane, self._at_hand, self._kept = outside

@@ -40,8 +40,7 @@ def batches(graph: Graph, seed: int) -> list[list[Hashable]]:
             [*map(body.lines[x].get, each)] for x in seeds(inner) for each in batches(inner, x)
         )
         return [*{frozenset(each): each for each in of_seeds}.values()]
-    arrays = zip(operation.labels, (*equation.invars, *equation.outvars), strict=True)
-    sizes = {x: n for own, each in arrays for x, n in zip(own, each.aval.shape, strict=True)}
+    sizes = graph.sizes(seed)
     operands, kept = operation.labels[: len(equation.invars)], operation.labels[-1]
     long = [x for x in sizes if x is not None and sizes[x] > LONGEST_SIDE]
     if not set(long) <= set(kept):

@@ -154,10 +154,13 @@ def _sort(equation: Any, *, dimension: int, num_keys: int) -> Operation | None:
 
 
 def _reshape(equation: Any, **_: Any) -> Operation:
-    """Two axes line up if they are as long, and have as many elements before them."""
+    """Two axes line up if they have as many elements before them, and both or neither is of size 1.
+
+    So a batch may lead an axis that has more than its own length, as in a flattened array.
+    """
 
     def labels(shape: Shape) -> list[Hashable]:
-        places = [(math.prod(shape[:axis]), size) for axis, size in enumerate(shape)]
+        places = [(math.prod(shape[:axis]), size > 1) for axis, size in enumerate(shape)]
         return [(place, places[:axis].count(place)) for axis, place in enumerate(places)]
 
     before, after = map(labels, _shapes(equation))

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Digit, Loop, Placement, Port, Region, Step, Strides
-from jax_sbgemm._rewrite.regions.graph import Graph, Member, is_packed, problem_shape
+from jax_sbgemm._rewrite.regions.graph import Graph, Member, is_packed
 from jax_sbgemm._rewrite.regions.growth import Members
 
 Placed = tuple[Any, Placement]  # An array, with where its batch axes are.
@@ -22,8 +22,8 @@ class Description(NamedTuple):
     placements: tuple[Placement, ...]  # Of the operands, and then of the results.
 
 
-def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[int]) -> Description:
-    """`batch` has each batch axis's extent. Nothing outside reads what `copies` make in here."""
+def describe(graph: Graph, members: Members, copies: Members) -> Description:
+    """Nothing outside reads what `copies` make in here."""
     everything = [x for _, x in sorted((_with_sums_merged(graph, members) | copies).items())]
     made = {each for member in everything for each in member.results}
     inputs = {
@@ -43,10 +43,10 @@ def describe(graph: Graph, members: Members, copies: Members, batch: Sequence[in
             if is_read or each[0] in member.operation.stacks:
                 (sums if member.is_sum else outputs)[each] = member
     region = Region(
-        inputs=tuple(_port(steps.value_of(*x), it, x, batch) for x, it in inputs.items()),
+        inputs=tuple(_port(steps.value_of(*x), it, x) for x, it in inputs.items()),
         steps=tuple(steps.first_results),
-        outputs=tuple(_port(steps.value_of(*x), it, x, batch) for x, it in outputs.items()),
-        sums=tuple(Port(steps.value_of(*x), _type(it, x)) for x, it in sums.items()),
+        outputs=tuple(_port(steps.value_of(*x), it, x) for x, it in outputs.items()),
+        sums=tuple(Port(steps.value_of(*x), it.type_of(*x)) for x, it in sums.items()),
     )
     placements = tuple(at for _, at in (*inputs, *outputs, *sums))
     return Description(
@@ -67,7 +67,7 @@ class _Steps:
         operands = [self.value_of(*each) for each in member.operands]
         operands += map(self._constant, operation.constants)
         params = {"loop": _loop(member)} if operation.body else operation.params
-        results = tuple(_type(member, each) for each in member.results)
+        results = tuple(member.type_of(*each) for each in member.results)
         first = self.first_result(
             Step(operation.name, tuple(operands), results, (*params.items(),))
         )
@@ -103,7 +103,7 @@ def _loop(scan: Member) -> Loop:
         steps.add(member)
     pairs = zip(body.jaxpr.outvars, scan.results, strict=True)
     results = tuple(steps.value_of(x, scan.on_chip(*outer)[1]) for x, outer in pairs)
-    types = tuple(_type(scan, each) for each in scan.operands)
+    types = tuple(scan.type_of(*each) for each in scan.operands)
     return Loop(
         types,
         tuple(steps.first_results),
@@ -131,31 +131,27 @@ def _with_sums_merged(graph: Graph, members: Members) -> Members:
                 product.equation.replace(outvars=total.equation.outvars),
                 product.operation._replace(params=params),
                 product.batch,
+                product.extents,
                 product.placements | {2: total.placements[1]},
             )
             del merged[makers[0]]
     return merged
 
 
-def _type(member: Member, array: Placed) -> ArrayType:
-    aval, placement = member.on_chip(*array)
-    return ArrayType(problem_shape(aval, placement), aval.dtype)
-
-
-def _port(value: int, member: Member, array: Placed, batch: Sequence[int]) -> Port:
-    (aval, placement), own = member.on_chip(*array), _type(member, array)
+def _port(value: int, member: Member, array: Placed) -> Port:
+    (aval, placement), own, batch = member.on_chip(*array), member.type_of(*array), member.extents
     shape, steps = aval.shape, array[0].aval.shape[0] if array[0] in member.operation.stacks else 0
     port = Port(value, own, total=math.prod(shape) * (None in placement), steps=int(steps))
-    if is_packed(aval, placement) or all(axis is None for axis in placement):
+    if is_packed(aval, placement, batch) or all(axis is None for axis in placement):
         return port
 
-    def digits(extents: Sequence[int], axes: Sequence[int | None]) -> tuple[Digit, ...]:
+    def digits(extents: Sequence[int], strides: Sequence[int]) -> tuple[Digit, ...]:
         return tuple(
-            Digit(math.prod(extents[nth + 1 :]), extents[nth], math.prod(shape[axis + 1 :]))
-            for nth, axis in enumerate(axes)
-            if axis is not None and extents[nth] > 1
+            Digit(math.prod(extents[nth + 1 :]), extents[nth], stride)
+            for nth, stride in enumerate(strides)
+            if stride and extents[nth] > 1
         )
 
-    return port._replace(
-        strides=Strides(digits(batch, placement), digits(own.shape, range(len(shape))))
-    )
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    of_batch = [0 if axis is None else strides[axis] * own.shape[axis] for axis in placement]
+    return port._replace(strides=Strides(digits(batch, of_batch), digits(own.shape, strides)))

@@ -91,7 +91,7 @@ def _grow(
     growth = Growth(graph, seed, batch)
     members, lead = growth.members(), _LEAST_LEAD
     while seed in members:
-        description = describe(graph, members, growth.copies(members), growth.extents)
+        description = describe(graph, members, growth.copies(members))
         seeds = [nth for nth in members if alternative.is_seed(graph, nth)]
         is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
         apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)
@@ -116,10 +116,18 @@ def _plan_within(seconds: float, region: Region, problems: int, gpu: Gpu) -> Reg
 
 
 def _splits(description: Description, gpu: Gpu) -> bool:
-    """A kernel with strides knows the batch's size, which a shard does not have."""
+    """A kernel with strides knows the batch's size, which a shard does not have.
+
+    An axis that is longer than the batch may not split where the batch does.
+    """
     region, operands, results, placements = description
-    has_strides = any(port.strides for port in region.inputs + region.outputs)
-    return not has_strides and region_per_shard.takes(
+    ports = zip(region.inputs + region.outputs, placements, strict=False)
+    is_plain = all(
+        not port.strides
+        and all(port.type.shape[x - bool(port.steps)] == 1 for x in at if x is not None)
+        for port, at in ports
+    )
+    return is_plain and region_per_shard.takes(
         [x.aval for x in operands + results], placements, gpu
     )
 

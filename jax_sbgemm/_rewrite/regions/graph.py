@@ -22,15 +22,18 @@ class Member(NamedTuple):
     equation: Any
     operation: Operation
     batch: Sequence[Hashable]  # The operation's label for each batch axis.
+    extents: Sequence[int]  # Of the batch. An axis may be longer, and each problem has a part.
     placements: dict[int, Placement]  # By the place of an array among its operands and results.
 
     @classmethod
-    def of(cls, equation: Any, operation: Operation, batch: Sequence[Hashable]) -> "Member":
+    def of(
+        cls, equation: Any, operation: Operation, batch: Sequence[Hashable], extents: Sequence[int]
+    ) -> "Member":
         labels = enumerate(map(list, operation.labels))
         placements = {
             nth: tuple(x.index(b) if b in x else None for b in batch) for nth, x in labels
         }
-        return cls(equation, operation, batch, placements)
+        return cls(equation, operation, batch, extents, placements)
 
     @property
     def operands(self) -> list[tuple[Any, Placement]]:
@@ -60,7 +63,9 @@ class Member(NamedTuple):
         if not (body := self.operation.body):
             return []
         return [
-            Member.of(equation, operation, [_label_on(line, lines) for line in self.batch])
+            Member.of(
+                equation, operation, [_label_on(line, lines) for line in self.batch], self.extents
+            )
             for equation, operation, lines in zip(
                 body.jaxpr.eqns, body.operations, body.lines, strict=True
             )
@@ -72,6 +77,13 @@ class Member(NamedTuple):
             return atom.aval, placement
         aval = ArrayType(atom.aval.shape[1:], atom.aval.dtype)
         return aval, tuple(axis and axis - 1 for axis in placement)
+
+    def type_of(self, atom: Any, placement: Placement) -> ArrayType:
+        """Of what one problem has of an array. A size is 0 if the batch does not divide it."""
+        aval, placement = self.on_chip(atom, placement)
+        shape, extents = map(int, aval.shape), dict(zip(placement, self.extents, strict=True))
+        parts = (divmod(size, extents.get(axis, 1)) for axis, size in enumerate(shape))
+        return ArrayType(tuple(0 if rest else size for size, rest in parts), aval.dtype)
 
     def walk(self) -> Iterator["Member"]:
         """Itself, and all that is within it."""
@@ -108,6 +120,17 @@ class Graph:
         """Whether it is made from literals alone, by cheap steps."""
         return nth in self._constants
 
+    def sizes(self, nth: int) -> dict[Hashable, int]:
+        """Of an operation's labels. Where a label's axes differ, the size that divides them all."""
+        equation, operation, sizes = self.equations[nth], self.operation(nth), dict[Hashable, int]()
+        assert operation
+        for labels, atom in zip(
+            operation.labels, (*equation.invars, *equation.outvars), strict=True
+        ):
+            for label, size in zip(labels, atom.aval.shape, strict=True):
+                sizes[label] = math.gcd(sizes.get(label, 0), size)
+        return sizes
+
     def predecessors(self, nth: int) -> list[int]:
         """What must run before it. Effects keep their order."""
         earlier = self._earlier_effect.get(nth)
@@ -122,15 +145,12 @@ class Graph:
         return [reader for each in self.equations[nth].outvars for reader in self.readers[each]]
 
 
-def problem_shape(aval: Any, placement: Placement) -> tuple[int, ...]:
-    return tuple(1 if axis in placement else int(x) for axis, x in enumerate(aval.shape))
-
-
-def is_packed(aval: Any, placement: Placement) -> bool:
+def is_packed(aval: Any, placement: Placement, extents: Sequence[int]) -> bool:
     """Whether it has the whole batch, and whole problems follow one another."""
-    long_axes = [axis for axis, size in enumerate(aval.shape) if size > 1]
-    batch = [axis for axis in placement if axis in long_axes]
-    return None not in placement and batch == long_axes[: len(batch)]
+    if None in placement:
+        return False
+    before = (math.prod(aval.shape[:axis]) for axis in placement)
+    return all(x == math.prod(extents[:nth]) or extents[nth] == 1 for nth, x in enumerate(before))
 
 
 def count_bytes(atom: Any) -> int:

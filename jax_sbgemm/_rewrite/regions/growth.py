@@ -11,7 +11,7 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
-from jax_sbgemm._rewrite.regions.graph import Graph, Member, count_bytes, is_packed, problem_shape
+from jax_sbgemm._rewrite.regions.graph import Graph, Member, count_bytes, is_packed
 
 Members = dict[int, Member]
 
@@ -29,7 +29,10 @@ class Growth:
         self._views: Members = {}  # Of arrays made outside. They stay there too, as they are free.
         self._obstacles: dict[int, str] = {}
         operation = graph.operation(seed)
-        self._stacks = operation.stacks if operation else set()
+        assert operation
+        self._stacks = operation.stacks
+        sizes = graph.sizes(seed)
+        self.extents = [sizes.get(label, 1) for label in batch]
         self._flood(batch)
 
     def members(self) -> Members:
@@ -45,13 +48,6 @@ class Growth:
         reason = "it is also reached through something outside"
         self._obstacles |= dict.fromkeys(members.keys() - kept, reason)
         return self._trimmed({nth: members[nth] for nth in members if nth in kept})
-
-    @property
-    def extents(self) -> list[int]:
-        """Of the batch axes."""
-        result: Any
-        result, placement = next(x for x in self._reached[self._seed].results if None not in x[1])
-        return [int(result.aval.shape[axis]) for axis in placement]
 
     def cut(self, members: Members) -> Members:
         part = self._trimmed(_first_part(self._graph, members, self._seed))
@@ -76,7 +72,9 @@ class Growth:
                 is_written = any(
                     x not in members for y in variables([source]) for x in graph.readers[y]
                 )
-                scatters = is_packed(source.aval, before) and not is_packed(result.aval, after)
+                scatters = is_packed(source.aval, before, self.extents) and not is_packed(
+                    result.aval, after, self.extents
+                )
                 if is_written or scatters or count_bytes(result) > count_bytes(source):
                     del members[nth]
         return members
@@ -100,7 +98,9 @@ class Growth:
         is_stack = self._stacks.intersection(self._graph.equations[nth].outvars)
         if is_stack or not (is_free or self._graph.is_constant(nth)):
             return None
-        member = Member.of(self._graph.equations[nth], operation, [object()] * self._rank)
+        member = Member.of(
+            self._graph.equations[nth], operation, [object()] * self._rank, self.extents
+        )
         # A reader may take one of its axes for a part of the batch.
         placements = (
             placement
@@ -119,7 +119,7 @@ class Growth:
         source, placement = view.operands[0]
         readers = (self._reached.get(nth) for nth in self._graph.readers[source])
         read = sum(count_bytes(each.results[0][0]) for each in readers if each)
-        return is_packed(source.aval, placement) and 2 * read >= count_bytes(source)
+        return is_packed(source.aval, placement, self.extents) and 2 * read >= count_bytes(source)
 
     def _flood(self, batch: Sequence[Hashable]) -> None:
         """Reaches all that is joined to the seed by arrays with the whole batch."""
@@ -158,14 +158,14 @@ class Growth:
     def _admitted(self, nth: int, batch: Sequence[Hashable]) -> Member | None:
         operation = self._graph.operation(nth)
         assert operation
-        member = Member.of(self._graph.equations[nth], operation, batch)
+        member = Member.of(self._graph.equations[nth], operation, batch, self.extents)
         can_sum = not dtypes.is_half(member.equation.outvars[0].aval.dtype)
         lacks_a_part = any(0 < at.count(None) < self._rank for _, at in member.results)
         if (
             None in batch
             or lacks_a_part
             or (member.lacks_batch and not (member.is_sum and can_sum))
-        ):
+        ) or not all(map(_is_divided, member.walk())):
             self._obstacles[nth] = "it mixes problems"
         elif operation.stacks and nth != self._seed:
             self._obstacles[nth] = "it is a loop over stacked arrays"
@@ -208,8 +208,12 @@ class Growth:
         return levels
 
 
+def _is_divided(member: Member) -> bool:
+    return all(all(member.type_of(*each).shape) for each in member.operands + member.results)
+
+
 def _is_small(member: Member) -> bool:
-    shapes = [problem_shape(*member.on_chip(*each)) for each in member.operands + member.results]
+    shapes = [member.type_of(*each).shape for each in member.operands + member.results]
     matrices = math.prod(shapes[0][:-2]) if member.operation.name in FACTORIZATIONS else 1
     return max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
 

@@ -34,7 +34,7 @@ struct Copy {
 struct Thread {
   ucontext_t context;
   void* tsan_fiber;
-  unsigned block, exchanges;
+  unsigned block, exchanges[33];
   std::deque<std::vector<Copy>> groups{1};
 };
 
@@ -52,8 +52,9 @@ std::vector<Thread> threads;
 unsigned running;
 char stacks[kMostThreads][256 << 10];
 Barrier whole_block, teams[33][kMostThreads];
-// Two sets, so that a fast thread's next message cannot overwrite one still being read.
-Message messages[2][kMostThreads];
+// Two sets for each size of team, so that a fast thread's next message cannot overwrite one still
+// being read.
+Message messages[33][2][kMostThreads];
 
 void Require(bool holds, const char* otherwise) {
   if (holds) return;
@@ -126,6 +127,15 @@ void synchronize_block() {
   if (__tsan_acquire) __tsan_acquire(round);
 }
 
+bool synchronize_block_or(bool it_is) {
+  static bool votes[kMostThreads];
+  votes[running] = it_is;
+  synchronize_block();
+  for (unsigned thread = 0; thread < launch.threads; ++thread) it_is |= votes[thread];
+  synchronize_block();
+  return it_is;
+}
+
 void start_copy(void* to, const void* from, int valid, int bytes) {
   Require(
       (reinterpret_cast<size_t>(to) | (valid ? reinterpret_cast<size_t>(from) : 0)) % bytes == 0,
@@ -149,7 +159,7 @@ void finish_copies(unsigned pending) {
 }
 
 const Message* exchange(Message message, unsigned lanes) {
-  Message* set = messages[threads[running].exchanges++ % 2];
+  Message* set = messages[lanes][threads[running].exchanges[lanes]++ % 2];
   set[running] = message;
   Meet(teams[lanes][running / lanes], lanes);
   return set + running / lanes * lanes;

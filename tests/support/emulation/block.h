@@ -11,6 +11,7 @@ unsigned thread_index();
 unsigned block_index();
 char* shared_memory();
 void synchronize_block();
+bool synchronize_block_or(bool it_is);
 
 // Copies land only when they are awaited, as late as the hardware may leave them.
 void start_copy(void* to, const void* from, int valid, int bytes);

@@ -6,6 +6,7 @@
 #include "block.h"
 
 #define INLINE inline
+#define OUT_OF_LINE inline
 #define KERNEL(threads, blocks_per_sm)
 #define memcpy __builtin_memcpy
 
@@ -13,6 +14,7 @@ using block::block_index;
 using block::commit_copies;
 using block::shared_memory;
 using block::synchronize_block;
+using block::synchronize_block_or;
 using block::thread_index;
 
 template <int Bytes, bool Cached>
@@ -37,7 +39,7 @@ u32 shuffle_xor(u32 word, int distance) {
 
 template <int Lanes>
 u32 shuffle(u32 word, int lane) {
-  return block::exchange({word}, Lanes)[lane % Lanes].word[0];
+  return block::exchange({word}, Lanes)[lane & (Lanes - 1)].word[0];
 }
 
 template <int Lanes>
@@ -47,6 +49,15 @@ u32 reduce_maximum(u32 word) {
     word = word < lanes[nth].word[0] ? lanes[nth].word[0] : word;
   return word;
 }
+
+inline u32 ballot(bool it_is) {
+  const block::Message* lanes = block::exchange({it_is}, 32);
+  u32 bits = 0;
+  for (int nth = 0; nth < 32; ++nth) bits |= lanes[nth].word[0] << nth;
+  return bits;
+}
+
+inline int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
 
 template <class T>
 T* unknown_to_compiler(T* global) {

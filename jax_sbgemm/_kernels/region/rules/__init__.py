@@ -7,6 +7,7 @@ from jax_sbgemm._kernels.region.rules import (
     elementwise,
     indexing,
     linalg,
+    lu,
     moves,
     product,
     reductions,
@@ -19,4 +20,5 @@ RULES: dict[str, Callable[..., Any]] = {
     **reductions.RULES,
     **indexing.RULES,
     **linalg.RULES,
+    **lu.RULES,
 }

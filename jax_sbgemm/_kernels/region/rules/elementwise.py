@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import Step
-from jax_sbgemm._kernels.region.code import BOOL, Scalar, count_words
+from jax_sbgemm._kernels.region.code import BOOL, INDEX, Scalar, count_words
 from jax_sbgemm._kernels.region.team import Team, Value, computed, constant
 
 _F32 = np.dtype(np.float32)
@@ -136,6 +136,11 @@ def _select(team: Team, step: Step, *operands: Value) -> Value:
         return chosen
 
     return mapped(team, step, operands, element)
+
+
+def case_of(which: Scalar, count: int) -> Scalar:
+    """The case that a select takes. Its result for an index out of range is unspecified."""
+    return which.code.apply(f"op::clamp_index({{}}, {count - 1})", INDEX, which, cost=2)
 
 
 def _power(team: Team, step: Step, operand: Value, *, y: int) -> Value:

@@ -9,8 +9,9 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.region.code import INDEX, Buffer, Scalar
 from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value
 
-# In a loop's body. With fewer, a warp waits too often for the loads at its start.
-_FEWEST_FMAS = 128
+# A loop keeps the code in the instruction cache, but a warp waits for the loads at its top. So it
+# needs this many FMAs in its body, and this many k-tiles.
+_FEWEST_FMAS, _FEWEST_K_TILES = 128, 4
 
 
 class Factor(NamedTuple):
@@ -65,7 +66,7 @@ def sums(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
         return added(totals, range(size), load)
 
     totals, done = [team.code.constant(0, factors[0].accumulator)] * len(shares), 0
-    if team.has_loops and (sizes := _k_tile_sizes(factors, len(shares))):
+    if team.lanes > 1 and (sizes := _k_tile_sizes(factors, len(shares))):
         factors = tuple(
             x if isinstance(x.value.source, Buffer) else x._replace(value=team.copied(x.value))
             for x in factors
@@ -80,7 +81,11 @@ def _k_tile_sizes(factors: Sequence[Factor], tile: int) -> list[int]:
     """Those worth a loop, the smallest first. Whole chunks keep the loads wide."""
     chunk = CHUNK_BYTES // min(each.value.dtype.itemsize for each in factors)
     fmas = tile * (4 if dtypes.is_complex(factors[0].accumulator) else 1)
-    return [x for x in range(chunk, factors[0].terms // 2 + 1, chunk) if x * fmas >= _FEWEST_FMAS]
+    return [
+        x
+        for x in range(chunk, factors[0].terms // _FEWEST_K_TILES + 1, chunk)
+        if x * fmas >= _FEWEST_FMAS
+    ]
 
 
 def _step(factor: Factor, size: int) -> int | None:
