@@ -14,9 +14,11 @@ from scipy.optimize import least_squares
 from jax_sbgemm._kernels.calibration import H100, REGION
 from jax_sbgemm._kernels.region import cost
 
-FILE = Path(__file__).parents[1] / "h200/region-kernels.csv"
+FILE = Path(__file__).parents[1] / "h100/region-kernels.csv"
 FITTED = REGION._fields[: REGION._fields.index("launch")]
-GUESSES = (2000, 160, 40, 0.3, 3, 4, 1, 8000, 1, 0.02, 0.5, 2, 3, 0.8, 4)
+GUESSES = (2000, 160, 40, 0.3, 3, 1, 8000, 1, 0.02, 0.5, 2, 24, 0.1, 0.03, 3, 0.8, 4)
+# The further weight of an error among one expression's kernels, which decides the choice.
+RANKING = 3
 
 
 def read():
@@ -51,11 +53,13 @@ def fit(rows):
     def costs(logarithms):
         return REGION._replace(**dict(zip(FITTED, np.exp(logarithms).tolist(), strict=True)))
 
-    start = np.log(GUESSES)
+    start, cases = np.log(GUESSES), np.unique([x["case"] for x in rows], return_inverse=True)[1]
 
     # A weak pull toward the guesses holds the terms that the timings barely show.
     def residuals(x):
-        return np.concatenate([errors(rows, costs(x)), 0.05 * (x - start)])
+        error = errors(rows, costs(x))
+        mean_of_case = (np.bincount(cases, error) / np.bincount(cases))[cases]
+        return np.concatenate([error + RANKING * (error - mean_of_case), 0.05 * (x - start)])
 
     return costs(least_squares(residuals, start, loss="soft_l1", f_scale=0.1).x)
 

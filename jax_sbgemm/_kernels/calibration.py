@@ -63,27 +63,27 @@ COSTS = Costs()
 class RegionCosts(NamedTuple):
     """The terms of region/cost.py, in cycles unless they say otherwise.
 
-    `python -m benchmarks.calibration.fit_regions` prints them. Its timings are from an H200, whose
-    SMs are an H100's.
+    `python -m benchmarks.calibration.fit_regions` prints them.
     """
 
-    latency: float = 193  # Of a block's copies, in and out.
-    block: float = 143  # Between the starts of two blocks on an SM.
-    barrier: float = 83.9
-    issue: float = 0.371  # Of a warp instruction, among enough warps.
-    lone_issue: float = 2.84  # The same for a warp on its own.
-    lone_access: float = 5.43  # Its wait for shared memory or a shuffle.
-    miss: float = 3.01  # Of an instruction that the cache lacks.
-    cached_length: float = 13700  # From so many instructions, it lacks them all.
-    wavefront: float = 1.1
-    byte: float = 0.00341  # Copied between global and shared memory.
-    gap: float = 0.648
-    spill: float = 0.722  # The growth in instructions, were twice the registers wanted.
-    mma: float = 24  # In instructions.
+    latency: float = 979  # Of a block's copies, in and out.
+    block: float = 146  # Between the starts of two blocks on an SM.
+    barrier: float = 82.1
+    issue: float = 0.31  # Of a warp instruction, among enough warps.
+    lone_issue: float = 2.68  # The same for a warp on its own.
+    miss: float = 0.676  # Of an instruction that the cache lacks.
+    cached_length: float = 5480  # From so many instructions, it lacks them all.
+    wavefront: float = 1.18
+    byte: float = 0.00811  # Copied between global and shared memory.
+    gap: float = 0.0515
+    spill: float = 2.29  # The growth in instructions, were twice the registers wanted.
+    mma: float = 20  # In instructions.
+    lockstep: float = 0.194  # The growth in time with one block on an SM.
+    one_warp: float = 0.00844  # And with one warp in a block.
     # Exponents.
-    onset: float = 1.96  # Of the misses.
-    sharing: float = 0.697  # Of a block's warps, in the misses.
-    overlap: float = 3.42  # Of the norm in which limits add up.
+    onset: float = 0.654  # Of the misses.
+    sharing: float = 0.955  # Of a block's warps, in the misses.
+    overlap: float = 4.39  # Of the norm in which limits add up.
     # The rest are set by hand.
     launch: float = 4000
     fetch: float = 4  # Of an instruction that no warp of the SM has run yet.

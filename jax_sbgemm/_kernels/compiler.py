@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from jax_sbgemm import _cache
 from jax_sbgemm._cuda.nvrtc import Nvrtc
+from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS
 
 _FEWER_BLOCKS = (0, 1, 3)
-# The first line of a stub that takes too long to compile again for the sake of a few spills.
-MAY_SPILL = "// May spill.\n"
 
 
 class Compiled(NamedTuple):
@@ -48,9 +47,10 @@ def compiled(nvrtc: Nvrtc, stub: str, capability: int) -> Compiled:
 
 def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
     """The planner only estimates registers. If they spill, fewer blocks get to share them."""
-    for fewer in [0] if stub.startswith(MAY_SPILL) else _FEWER_BLOCKS:
+    for fewer in _FEWER_BLOCKS:
         flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
         cubin, log = nvrtc.compile(stub, headers(), flags)
-        if not re.search(r"[1-9]\d* bytes spill stores", log):
+        spills = re.search(r"[1-9]\d* bytes spill stores", log)
+        if not spills or f"Used {MOST_REGISTERS} registers" in log:
             break
     return cubin, log

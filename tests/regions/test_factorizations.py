@@ -57,7 +57,13 @@ def exact_matrices(dtype, m, n):
 @pytest.mark.parametrize(
     ("dtype", "m", "n", "lanes"),
     [(dtype, n, n, lanes) for dtype, n, lanes in CASES]
-    + [("float32", 6, 3, 1), ("float64", 3, 5, 2), ("float32", 35, 4, 64)],
+    + [("float32", 6, 3, 1), ("float64", 3, 5, 2), ("float32", 35, 4, 64)]
+    + [
+        ("complex64", 34, 5, 32),
+        ("float64", 6, 33, 4),
+        ("float64", 33, 34, 32),
+        ("float32", 33, 2, 1),
+    ],
 )
 def test_lu_has_lapacks_pivots_and_residuals(dtype, m, n, lanes):
     good = np.concatenate([hard_matrices(dtype, m, n), exact := exact_matrices(dtype, m, n)])
@@ -76,6 +82,19 @@ def test_lu_has_lapacks_pivots_and_residuals(dtype, m, n, lanes):
         lower, upper = np.tril(factors, -1)[:, :k] + np.eye(m, k), np.triu(factors)[:k]
         bound = 2 * k * np.finfo(dtype).eps * (abs(lower) @ abs(upper))
         assert (abs(lower @ upper - x[permutation]) <= bound + np.finfo(dtype).tiny).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "lanes"), [*CASES[2:4], ("float32", 7, 4), ("float64", 34, 64)]
+)
+def test_pivots_that_lead_by_one_bit_or_beside_a_nan(dtype, n, lanes):
+    a, rows = oracle.random((2 * n, n, n), dtype, 0), np.arange(n)
+    a[..., 0] = -3
+    a[rows, rows, 0] = np.nextafter(np.finfo(dtype).dtype.type(3), 4)
+    a[n + rows, rows, 0], a[n + rows, rows - 1, 0] = np.nan, 4
+    first_pivots = run(lax.linalg.lu, a, lanes=lanes, holds=["lu"])[1][:, 0]
+    # As in the reference LAPACK, nothing is larger than a NaN in the first row.
+    np.testing.assert_array_equal(first_pivots, [*rows, 0, *rows[:-1]])
 
 
 @each_case

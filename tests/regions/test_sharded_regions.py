@@ -57,6 +57,26 @@ def test_a_shared_operands_gradient_costs_one_all_reduce(spec):
     assert native_shapes(text) == [(80 * 66 // (2 if spec[0] is None else 4), 4)]
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_loop_runs_on_each_shard(kind):
+    def f(a, w):
+        def step(carry, _):
+            x, power = carry
+            return (jnp.einsum("bij,bjk,kl->bil", x, a, power), power @ w), (x, power)
+
+        return jax.tree.leaves(jax.lax.scan(step, (a, w), length=3))
+
+    count, text = compile_and_check(f, f, mesh_of(kind), [280], XY)
+    assert (count, collectives(text), " while(" in text) == (1, [], False)
+
+
+def test_a_flattened_batch_gives_the_right_values():
+    def f(a, w):
+        return [jnp.sin(each.ravel()) for each in solved(a, w)]
+
+    compile_and_check(f, f, mesh_of(AUTO), [280], XY)
+
+
 def test_split_matrices_give_the_right_values():
     count, _ = compile_and_check(solved, solved, mesh_of(AUTO), [280], P("x", "y"))
     assert count == 1

@@ -17,8 +17,8 @@ def problem(a, shared, strided, at):
     lower = jnp.linalg.cholesky(a @ a.T.conj() + jnp.eye(len(a), dtype=a.dtype))
     x = jnp.linalg.solve(lower[::-1], shared @ strided)
     v = jax.scipy.linalg.solve_triangular(lower, x[0], lower=True)
-    scale = jax.lax.cond(at[0] == 0, lambda: x @ x / 64, lambda: x)
-    x = jax.lax.fori_loop(0, 2, lambda _, y: y + jnp.sin(scale.real) @ y / 64, x)
+    turn = jax.lax.cond(at[0] == 0, lambda: x @ x / 64, lambda: x)
+    x = jax.lax.fori_loop(0, 2, lambda _, y: y + turn @ y / 64, x)
     return x[at], jnp.argsort(at).astype("int8"), v.real.max() > 0, abs(x).sum(), jnp.exp(x / 64)
 
 
@@ -27,14 +27,27 @@ def program(*arguments):
     return *results, terms, terms.sum(1)
 
 
+def loop(a, shared, strided, at):
+    """Its stacks are packed, shared and strided, and of single bytes too."""
+
+    def step(carry, slices):
+        (x, total), (packed, common, columns) = carry, slices
+        x = jnp.sin(x @ a + packed[:, None] * columns.T[..., None])
+        return (x, total + common), (x, x[..., 0] > 0.5, total * common)
+
+    stacks = a.swapaxes(0, 1), shared, strided
+    return jax.tree.leaves(jax.lax.scan(step, (a, shared[0]), stacks))
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
     lanes: int
     batch: int  # No multiple of a block's problems.
+    program: object = program
 
     def __str__(self):
-        return "{}-{}-lanes{}".format(*self)
+        return f"{self.program.__name__}-{self.dtype}-{self.size}-lanes{self.lanes}"
 
     def arguments(self):
         n, batch = self.size, self.batch
@@ -44,19 +57,19 @@ class RegionVariant(NamedTuple):
 
     def rewritten(self, gpu):
         """The program's jaxpr, and the plan of its one region."""
-        jaxpr = jax.make_jaxpr(sb.accelerate(program))(*self.arguments()).jaxpr
+        jaxpr = jax.make_jaxpr(sb.accelerate(self.program))(*self.arguments()).jaxpr
         with region_forcing.forced(self.lanes):
             jaxpr, regions = finding.with_regions(jaxpr, gpu, Place.PROGRAM)
         (found,) = regions.values()
         return jaxpr, found.plan
 
     def assert_right(self, results):
-        expected = region_forcing.on_cpu(program, *self.arguments())
+        expected = region_forcing.on_cpu(self.program, *self.arguments())
         for result, wanted in zip(results, expected, strict=True):
             np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-3, equal_nan=False)
 
     def check(self):
-        self.assert_right(region_forcing.run(program, *self.arguments(), lanes=self.lanes))
+        self.assert_right(region_forcing.run(self.program, *self.arguments(), lanes=self.lanes))
 
 
 REGION_VARIANTS = [
@@ -64,5 +77,6 @@ REGION_VARIANTS = [
     RegionVariant("complex64", 4, 2, 67),
     RegionVariant("float64", 6, 8, 601),
     RegionVariant("float32", 8, 32, 65),
-    RegionVariant("float64", 5, 64, 65),
+    RegionVariant("float64", 7, 64, 65),
+    RegionVariant("float32", 3, 4, 69, loop),
 ]

@@ -96,6 +96,11 @@ INLINE T* unknown_to_compiler(T* global) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+INLINE int unknown_to_compiler(int index) {
+  asm("" : "+r"(index));
+  return index;
+}
+
 // To 23 bits in f32 and 20 in f64. Subnormal numbers count as zero, as arguments and as results.
 INLINE f32 approximate_reciprocal(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -39,18 +39,20 @@ def place_buffers(emitted: Emitted, teams: int) -> tuple[dict[Buffer, int], int]
     lives: dict[Buffer, tuple[float, float]] = {
         x: (0, 0) for x in emitted.inputs if x not in stacked
     }
-    barriers, loop_starts = 0, []
+    barriers, starts, loops = 0, {}, []
     for line in emitted.lines:
         barriers += line.kind is Kind.BARRIER
         if line.buffer:
             lives[line.buffer] = lives.get(line.buffer, (barriers,))[0], barriers
         elif line.kind is Kind.LOOP:
-            loop_starts.append(barriers)
+            starts[line] = barriers
         elif line.kind is Kind.END:
-            # Every step reads again what was stored before the loop.
-            start = loop_starts.pop()
-            lives |= {x: (a, barriers) for x, (a, z) in lives.items() if a <= start < z}
+            loops.append((starts[line.operands[0]] + 1, barriers))
     lives |= {x: (lives[x][0], math.inf) for x in emitted.outputs if x not in stacked}
+    # What a loop shares with the code before or after it lasts through all its steps.
+    for start, end in loops:
+        shared = {x: (a, z) for x, (a, z) in lives.items() if a < start <= z or a <= end < z}
+        lives |= {x: (min(a, start), max(z, end)) for x, (a, z) in shared.items()}
     lives |= dict.fromkeys(emitted.sums, (0, math.inf))
 
     def size(buffer: Buffer) -> int:

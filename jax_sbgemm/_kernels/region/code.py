@@ -199,9 +199,10 @@ class Code:
         self._append(form, buffer.dtype, (step,), 0, Kind.COPY_OUT, buffer)
 
     def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
-        """Returns what it carries in the end. Nothing else that the body makes outlives it.
+        """Returns what it carries in the end. No other scalar of the body outlives it.
 
-        A count that is not known is 0 or 1, and the same for all of the block.
+        A count that is not known is 0 or 1, and the same for all of the block. A body that has
+        barriers must not touch shared memory before the first.
         """
         variables = [self._append("{}", x.dtype, (x,), 0, Kind.VARIABLE) for x in initial]
 

@@ -12,7 +12,7 @@ from jax_sbgemm._kernels.region.code import Buffer, Kind
 from jax_sbgemm._kernels.region.emitter import Emitted
 
 # Beyond the values that are alive: for addresses, masks, and loads that start early.
-_SPARE_REGISTERS = 32
+_SPARE_REGISTERS = 16
 
 
 class Work(NamedTuple):
@@ -91,7 +91,7 @@ def seconds(
     of_problem = costs.byte * work.own_bytes + costs.strided * work.strided + costs.gap * work.gaps
     copying = teams * of_problem + costs.byte * work.common_bytes
     waiting = costs.latency * work.waits + costs.barrier * work.barriers
-    alone = waiting + costs.lone_issue * issued + costs.lone_access * work.accesses
+    alone = waiting + costs.lone_issue * issued
     # Long code misses the instruction cache. A block's warps keep in step, and share the misses.
     missing = length * min(length / costs.cached_length, 1) ** costs.onset
     limits = (
@@ -103,4 +103,6 @@ def seconds(
         max(blocks / block.occupancy, 1) * alone,
     )
     cycles = sum(each**costs.overlap for each in limits) ** (1 / costs.overlap)
+    # A block's warps all wait at the same times, and few blocks cannot fill each other's waits.
+    cycles *= 1 + costs.lockstep / block.occupancy**2 + costs.one_warp * (warps == 1)
     return (costs.launch + costs.fetch * length + cycles) / gpu.clock

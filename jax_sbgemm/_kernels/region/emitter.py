@@ -23,7 +23,7 @@ def emit(region: Region, lanes: int) -> Emitted:
     inputs = [each.buffer for each in operands]
     team.barrier()
     wanted = [port.value for port in region.outputs + region.sums]
-    results = steps.run(team, operands, region.steps, wanted)
+    results = steps.run(team, operands, region.steps, wanted, wanted[: len(region.outputs)])
 
     sums = [_add_to_sum(team, each) for each in results[len(region.outputs) :]]
     outputs: list[Buffer] = []

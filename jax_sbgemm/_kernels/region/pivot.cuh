@@ -101,7 +101,7 @@ INLINE auto scale_of(T x) {
   }
 }
 
-// Of a number that `scale_of` has scaled. A division would branch to its rare cases.
+// Of a number that `scale_of` has scaled, or of a square root. A division would branch to its rare cases.
 template <class T>
 INLINE T reciprocal(T x) {
   if constexpr (is_complex<T>) {

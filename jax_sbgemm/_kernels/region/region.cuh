@@ -45,6 +45,13 @@ INLINE void finish_loading() {
   await_copies<0>();
 }
 
+// The compiler sees only how it is aligned. If it saw more bits, it would OR offsets into it, and
+// each address would take a register of its own.
+template <int Chunk>
+INLINE int as_base(int index) {
+  return unknown_to_compiler(index & -Chunk) & -Chunk | index & (Chunk - 1);
+}
+
 INLINE bool is_among(int lane, u64 lanes) { return lanes >> lane & 1; }
 
 template <int... Entries>

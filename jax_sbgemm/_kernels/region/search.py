@@ -16,7 +16,7 @@ LANES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_ARGUMENTS = 512
 # Longer code takes over ten seconds to compile, and overflows the instruction cache.
 _MOST_INSTRUCTIONS = 8000
-_MOST_BYTES_OF_A_LANE = 640  # Of one value.
+_MOST_BYTES_OF_A_LANE = 768  # Of one value.
 _MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Loop, Step
@@ -18,9 +18,13 @@ _LONGEST_CHAIN = 24
 
 
 def run(
-    team: Team, operands: Sequence[Value], steps: Sequence[Step], wanted: Sequence[int]
+    team: Team,
+    operands: Sequence[Value],
+    steps: Sequence[Step],
+    wanted: Sequence[int],
+    outputs: Collection[int],
 ) -> list[Value]:
-    """Returns the values with the numbers that are `wanted`."""
+    """Returns the `wanted` values. `outputs` are stored at once, to free what they are made of."""
     values, chains = dict(enumerate(operands)), collections.Counter[int]()
     readers = collections.Counter(each for step in steps for each in set(step.operands))
     readers.update(wanted)
@@ -34,7 +38,7 @@ def run(
             results = results_of(nth, branches)
             chain = 1 + max((chains[each] for each in steps[nth].operands), default=0)
             for number, value in enumerate(results, firsts[nth]):
-                if chain > _LONGEST_CHAIN and callable(value.source):
+                if callable(value.source) and (chain > _LONGEST_CHAIN or number in outputs):
                     value = team.copied(value)
                 elif readers[number] > 1:
                     value = team.settled(value)
@@ -104,7 +108,7 @@ def _scan(team: Team, _: Step, *operands: Value, loop: Loop) -> list[Value]:
         team.barrier()
         numbered = computed(ArrayType((), INDEX), lambda _: index, is_cheap=True)
         arguments = [numbered, *constants, *values_of(carried), *slices]
-        results = run(team, arguments, loop.steps, loop.results)
+        results = run(team, arguments, loop.steps, loop.results, ())
         stacked.extend(map(team.copied, results[len(initial) :]))
         carry = scalars_of(results[: len(initial)])
         for each in stacked:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import Digit, Port, Region
-from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
 from jax_sbgemm._kernels.region.emitter import Emitted
 
@@ -14,7 +13,7 @@ _KERNEL = """\
 using Arguments = ArgumentsFor<{axes}, {buffers}>;
 using Teams = Group<{lanes}, {threads}>;
 {arrays}
-KERNEL({threads}, {blocks}) void sbgemm(const Arguments arguments) {{
+KERNEL({threads}, {blocks} - FEWER_BLOCKS * {blocks} / 5) void sbgemm(const Arguments arguments) {{
 const int lane = Teams::lane();
 {pointers}
 Teams group = {{i64{{block_index()}} * Teams::teams, arguments.extent[0]}};
@@ -66,7 +65,7 @@ def write_stub(
         totals = "\n".join(f"Teams::store_sums<{name}>(arguments);" for name in sums)
         body = _SUMMING.format(clears=clears, body=body, totals=totals)
     parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
-    return MAY_SPILL + _KERNEL.format(buffers=len(ports), **parts, **numbers)
+    return _KERNEL.format(buffers=len(ports), **parts, **numbers)
 
 
 def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:

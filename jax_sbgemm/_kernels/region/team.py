@@ -84,6 +84,10 @@ class Share(NamedTuple):
     at: np.ndarray
     owned: np.ndarray
 
+    def of_lanes(self, lanes: np.ndarray) -> "Share":
+        """Each lane gets what the one that it names had."""
+        return Share(self.at[lanes], self.owned[lanes])
+
 
 class Team:
     def __init__(self, lanes: int) -> None:
@@ -116,7 +120,7 @@ class Team:
 
     def load(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None = None) -> Scalar:
         """`shift` is added to the address at run time."""
-        return self.code.load(buffer, self._address(address, shift))
+        return self.code.load(buffer, self._address(buffer, address, shift))
 
     def write(
         self,
@@ -133,7 +137,7 @@ class Team:
             key = id(buffer), at.tobytes()
             scalar = self._at_hand[key] = when.select(scalar, self._at_hand.get(key, scalar))
             when = self.always
-        self.code.store(buffer, self._address(buffer.address(at), shift), scalar, when)
+        self.code.store(buffer, self._address(buffer, buffer.address(at), shift), scalar, when)
 
     def barrier(self) -> None:
         """A team frees its registers of what it has read, and keeps only what it stored last."""
@@ -208,8 +212,13 @@ class Team:
             return math.prod(tile) + 0.75 * is_product * sum(tile)
 
         row_lanes = min((self.lanes >> shift for shift in range(self.lanes.bit_length())), key=work)
+        # A wide load is twice as fast if lanes that differ in bit 0, or in bit 1, share addresses.
+        # So bit 1 trades places with the lowest bit of the rows, and each factor gets one of them.
+        lane, row_bit = np.arange(self.lanes), self.lanes // row_lanes
+        if 2 < row_bit < self.lanes:
+            lane ^= (lane // 2 + lane // row_bit) % 2 * (2 + row_bit)
         return [
-            Share(i.at * columns + j.at, i.owned & j.owned)
+            Share(i.at * columns + j.at, i.owned & j.owned).of_lanes(lane)
             for i in self.rows(rows, row_lanes)
             for j in self.columns(columns, self.lanes // row_lanes, result.dtype)
         ]
@@ -227,10 +236,13 @@ class Team:
         columns = ((nth // width * lanes + own) * width + nth % width for nth in range(tile))
         return [Share(np.where(j < count, j, j % width), j < count) for j in columns]
 
-    def _address(self, address: np.ndarray, shift: Scalar | None) -> Address:
+    def _address(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None) -> Address:
         of_lanes = address - (offset := min(address.tolist()))
-        base = self.per_lane(of_lanes)
-        return Address(base + shift if shift else base, offset, tuple(of_lanes.tolist()))
+        base = self.per_lane(of_lanes) + shift if shift else self.per_lane(of_lanes)
+        if base.constant is None:
+            chunk = CHUNK_BYTES // buffer.dtype.itemsize
+            base = self.code.apply(f"as_base<{chunk}>({{}})", INDEX, base, cost=0)
+        return Address(base, offset, tuple(of_lanes.tolist()))
 
 
 def _columns(shape: Sequence[int]) -> int:

@@ -60,8 +60,8 @@ inline u32 ballot(bool it_is) {
 inline int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
 
 template <class T>
-T* unknown_to_compiler(T* global) {
-  return global;
+T unknown_to_compiler(T place) {
+  return place;
 }
 
 inline f32 approximate_reciprocal(f32 x) {

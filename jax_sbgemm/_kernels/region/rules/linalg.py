@@ -11,7 +11,7 @@ from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Step
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._kernels.region.code import BOOL, INDEX, Scalar, count_words
-from jax_sbgemm._kernels.region.rules.lu import divisor_of
+from jax_sbgemm._kernels.region.rules.pivots import divisor_of
 from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value, numbered
 
 
@@ -32,7 +32,7 @@ def _cholesky(team: Team, _: Step, a: Value) -> Value:
             pivot = team.read(column, team.everywhere(j)).converted(real)
             is_positive &= code.apply("{} > 0", BOOL, pivot)
             root = code.apply("sqrt({})", real, pivot, cost=8 * count_words(real))
-            inverse = code.apply("1 / {}", real, root, cost=8 * count_words(real))
+            inverse = code.apply("op::reciprocal({})", real, root, cost=6 * count_words(real))
             for i, row in below:
                 factor = row[j] * inverse
                 multiplier = factor * inverse
@@ -96,7 +96,7 @@ def _substitute(
     column_lanes = min(team.lanes, max(1 << (sides - 1).bit_length(), warps))
     row_lanes = team.lanes // column_lanes
     lines, columns = (
-        [Share(each.at[number], each.owned[number]) for each in shares]
+        [each.of_lanes(number) for each in shares]
         for shares in (team.rows(n, row_lanes), team.columns(sides, column_lanes, b.dtype))
     )
     rows = [[team.read(b, place[i.at, j.at]) for j in columns] for i in lines]
