@@ -16,7 +16,7 @@ from jax_sbgemm._kernels.region import cost
 
 FILE = Path(__file__).parents[1] / "h100/region-kernels.csv"
 FITTED = REGION._fields[: REGION._fields.index("launch")]
-GUESSES = (2000, 160, 40, 0.3, 3, 1, 8000, 1, 0.02, 0.5, 2, 24, 0.1, 0.03, 3, 0.8, 4)
+GUESSES = (2000, 160, 40, 0.3, 3, 1, 8000, 1, 0.02, 0.5, 24, 0.1, 0.03, 3, 0.8, 4)
 # The further weight of an error among one expression's kernels, which decides the choice.
 RANKING = 3
 

@@ -66,28 +66,28 @@ class RegionCosts(NamedTuple):
     `python -m benchmarks.calibration.fit_regions` prints them.
     """
 
-    latency: float = 979  # Of a block's copies, in and out.
-    block: float = 146  # Between the starts of two blocks on an SM.
-    barrier: float = 82.1
-    issue: float = 0.31  # Of a warp instruction, among enough warps.
-    lone_issue: float = 2.68  # The same for a warp on its own.
-    miss: float = 0.676  # Of an instruction that the cache lacks.
-    cached_length: float = 5480  # From so many instructions, it lacks them all.
-    wavefront: float = 1.18
-    byte: float = 0.00811  # Copied between global and shared memory.
-    gap: float = 0.0515
-    spill: float = 2.29  # The growth in instructions, were twice the registers wanted.
-    mma: float = 20  # In instructions.
-    lockstep: float = 0.194  # The growth in time with one block on an SM.
-    one_warp: float = 0.00844  # And with one warp in a block.
+    latency: float = 777  # Of a block's copies, in and out.
+    block: float = 141  # Between the starts of two blocks on an SM.
+    barrier: float = 97
+    issue: float = 0.248  # Of a warp instruction, among enough warps.
+    lone_issue: float = 2.75  # The same for a warp on its own.
+    miss: float = 0.66  # Of an instruction that the cache lacks.
+    cached_length: float = 10400  # From so many instructions, it lacks them all.
+    wavefront: float = 1.14
+    byte: float = 0.00669  # Copied between global and shared memory.
+    gap: float = 0.0634
+    mma: float = 21.6  # In instructions.
+    lockstep: float = 0.199  # The growth in time with one block on an SM.
+    one_warp: float = 0.00913  # And with one warp in a block.
     # Exponents.
-    onset: float = 0.654  # Of the misses.
-    sharing: float = 0.955  # Of a block's warps, in the misses.
-    overlap: float = 4.39  # Of the norm in which limits add up.
+    onset: float = 0.643  # Of the misses.
+    sharing: float = 0.95  # Of a block's warps, in the misses.
+    overlap: float = 3.82  # Of the norm in which limits add up.
     # The rest are set by hand.
     launch: float = 4000
     fetch: float = 4  # Of an instruction that no warp of the SM has run yet.
     strided: float = 0.5  # For an element that is copied alone.
+    spill: float = 2  # The growth in instructions, were twice the registers wanted.
 
 
 REGION = RegionCosts()

@@ -10,6 +10,8 @@ from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS
 
 _FEWER_BLOCKS = (0, 1, 3)
+# The first line of a stub that loses less by a few spills than it would by fewer blocks.
+MAY_SPILL, FEW_SPILLED_BYTES = "// May spill.\n", 48
 
 
 class Compiled(NamedTuple):
@@ -47,10 +49,11 @@ def compiled(nvrtc: Nvrtc, stub: str, capability: int) -> Compiled:
 
 def compile_stub(nvrtc: Nvrtc, stub: str, capability: int) -> tuple[bytes, str]:
     """The planner only estimates registers. If they spill, fewer blocks get to share them."""
+    allowed = FEW_SPILLED_BYTES * stub.startswith(MAY_SPILL)
     for fewer in _FEWER_BLOCKS:
         flags = [*options(capability), f"--define-macro=FEWER_BLOCKS={fewer}"]
         cubin, log = nvrtc.compile(stub, headers(), flags)
-        spills = re.search(r"[1-9]\d* bytes spill stores", log)
-        if not spills or f"Used {MOST_REGISTERS} registers" in log:
+        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
+        if spilled <= allowed or f"Used {MOST_REGISTERS} registers" in log:
             break
     return cubin, log

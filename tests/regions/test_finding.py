@@ -93,6 +93,17 @@ def test_there_is_none(f, shapes, options):
     assert count_regions(plans_of(f, *shapes, **options)) == 0
 
 
+def test_the_paired_gradients_of_our_products_join_a_region(planned_for_gpu):
+    gradient = jax.grad(squared(lambda a, b: sb.matmul(jnp.sin(sb.matmul(a, b)), b)), (0, 1))
+    a, b = (oracle.random((70, 8, 8), "float64", seed) for seed in (0, 1))
+    large = jax.ShapeDtypeStruct((LARGE, 8, 8), "float64")
+    assert "sbgemm_pair" in str(jax.make_jaxpr(gradient)(large, large))
+    assert {
+        plan.reason[:11] for plan in plans_of(gradient, *[large.shape] * 2, dtype="float64")
+    } == {"in region 1"}
+    assert_close(run(gradient, a, b), on_cpu(gradient, a, b))
+
+
 def test_only_accelerate_makes_regions():
     a = jax.ShapeDtypeStruct((LARGE, 3, 3), "float32")
 
@@ -128,6 +139,15 @@ def test_explain_says_what_a_region_holds_and_why_it_ends():
         assert part in plans._repr_html_()
     assert "slice: it mixes problems" in text
     assert "sub: it is also reached through something outside" in text
+
+
+def test_a_thread_short_of_registers_loads_its_values_again(planned_for_gpu):
+    arguments = [oracle.random(x, "float64", seed) for seed, x in enumerate(kalman_shapes(33, 6))]
+    arguments[1] = arguments[1] @ arguments[1].mT
+    f = jax.grad(squared(kalman), (0, 1, 2))
+    with region_forcing.forced(lanes=1) as regions:
+        assert_close(jax.jit(sb.accelerate(f))(*arguments), on_cpu(f, *arguments), 1e-9)
+    assert regions[0].plan.work.registers <= 255
 
 
 def test_a_long_chain_is_cut_and_every_product_keeps_its_plan():

@@ -32,8 +32,8 @@ def test_no_races(variant, planned_for_gpu, fresh_caches, emulator, monkeypatch)
 @pytest.mark.parametrize(
     ("cuda", "capability"), [pytest.param(12, 80, marks=pytest.mark.no_gpu), (13, 90), (13, 100)]
 )
-def test_compiles_without_spills(variant, cuda, capability):
+def test_compiles_with_few_spills(variant, cuda, capability):
     stub = variant.rewritten(KNOWN_GPUS[f"sm_{capability}"])[1].stub
     cubin, log = compiler.compile_stub(Nvrtc([cuda]), stub, capability)
     assert cubin.startswith(b"\x7fELF")
-    assert re.findall(r"(\d+) bytes spill stores", log)[0] == "0"
+    assert int(re.findall(r"(\d+) bytes spill stores", log)[0]) <= compiler.FEW_SPILLED_BYTES

@@ -107,6 +107,16 @@ def test_a_carry_that_trades_two_batch_axes_keeps_its_loop():
     assert kept_loops(f, *random((66, 66, 2, 2))) == 1
 
 
+def test_a_term_that_a_model_lacks_and_a_stack_that_is_not_read():
+    def f(x, stack, weights, inputs):
+        def step(x, slices):
+            return x @ x + (weights @ inputs[slices[0]])[None, None], None
+
+        return lax.scan(step, x, (jnp.arange(STEPS), stack))[0]
+
+    assert kept_loops(f, *random((BATCH, 2, 2), (STEPS, 9000), (2, 0), (STEPS, 0))) == 0
+
+
 def test_an_array_that_is_both_a_stack_and_a_constant():
     def f(stack):
         return lax.scan(lambda x, a: (x @ a + stack[0], None), stack[1], stack)[0]

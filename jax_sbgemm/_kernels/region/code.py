@@ -61,6 +61,7 @@ class Scalar:
     """A line of code. `form` has a pair of braces for each operand, and may name `{self}`."""
 
     code: "Code"
+    repeats: int  # How often it runs, in the loops around it.
     form: str
     dtype: np.dtype
     operands: Sequence["Scalar"]
@@ -69,7 +70,6 @@ class Scalar:
     buffer: Buffer | None = None
     address: "Address | None" = None
     constant: Any = None  # Its value, if that is known.
-    repeats: int = 1  # How often it runs, in the loops around it.
 
     def __add__(self, other: "Scalar") -> "Scalar":
         return self._binary("add", other, 2)
@@ -240,8 +240,7 @@ class Code:
     def _append(self, form: str, dtype: np.dtype, *fields: Any) -> Scalar:
         if len(self.lines) == MOST_LINES:
             raise TooLong
-        line = Scalar(self, form, dtype, *fields, repeats=self._repeats)
-        self.lines.append(line)
+        self.lines.append(line := Scalar(self, self._repeats, form, dtype, *fields))
         return line
 
 

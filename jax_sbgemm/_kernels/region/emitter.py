@@ -17,8 +17,8 @@ class Emitted(NamedTuple):
     sums: list[Buffer]
 
 
-def emit(region: Region, lanes: int) -> Emitted:
-    team = Team(lanes)
+def emit(region: Region, lanes: int, most_kept: float) -> Emitted:
+    team = Team(lanes, most_kept)
     operands = [team.allocate(port.type, port.is_shared) for port in region.inputs]
     inputs = [each.buffer for each in operands]
     team.barrier()

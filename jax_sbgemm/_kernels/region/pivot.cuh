@@ -44,7 +44,9 @@ INLINE T team_maximum(T key) {
 // The position of the first largest entry, from position `step` on.
 template <int Lanes, class T, int Rows>
 INLINE int exact_pivot(Column<T, Rows> column, int step, int rows) {
-  auto key = [&](int nth) { return pivot_key(column.entry[nth], column.position[nth], step, rows); };
+  auto key = [&](int nth) {
+    return pivot_key(column.entry[nth], column.position[nth], step, rows);
+  };
   auto largest = key(0);
 #pragma unroll
   for (int nth = 1; nth < Rows; ++nth) largest = greatest(largest, key(nth));
@@ -74,7 +76,8 @@ INLINE int find_pivot(Column<T, Rows> column, int step, int rows) {
 #pragma unroll
   for (int nth = 0; nth < Rows; ++nth) {
     const int position = column.position[nth];
-    keys[nth] = position >= step && position < rows ? leading(magnitude(column.entry[nth])) | position : 0;
+    keys[nth] =
+        position >= step && position < rows ? leading(magnitude(column.entry[nth])) | position : 0;
     largest = greatest(largest, keys[nth]);
   }
   largest = team_maximum<Lanes>(largest);
@@ -101,7 +104,8 @@ INLINE auto scale_of(T x) {
   }
 }
 
-// Of a number that `scale_of` has scaled, or of a square root. A division would branch to its rare cases.
+// Of a number that `scale_of` has scaled, or of a square root. A division would branch to its rare
+// cases.
 template <class T>
 INLINE T reciprocal(T x) {
   if constexpr (is_complex<T>) {

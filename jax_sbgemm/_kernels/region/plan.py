@@ -18,6 +18,8 @@ from jax_sbgemm._kernels.region.stub import write_stub
 
 _MOST_BLOCKS = 32  # On an SM.
 THREADS = (32, 64, 128, 256)
+# See Team. A thread takes the first that does not spill: shared memory is faster than a spill.
+_KEPT_BY_LANE, _KEPT_BY_THREAD = (32,), (math.inf, 360, 120)
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -106,9 +108,12 @@ def _shape(port: Port, rows: int) -> tuple[int, ...]:
 
 def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
     """With the size of block that is estimated fastest."""
-    emitted = emit(region, lanes)
-    emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
-    work = cost.count_work(region, emitted, lanes)
+    for most_kept in _KEPT_BY_LANE if lanes > 1 else _KEPT_BY_THREAD:
+        emitted = emit(region, lanes, most_kept)
+        emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
+        work = cost.count_work(region, emitted, lanes)
+        if work.registers <= MOST_REGISTERS:
+            break
     places = {x: allocation.place_buffers(emitted, x // lanes) for x in threads if x >= lanes}
     plans = (RegionPlan(region, lanes, x, size, work) for x, (_, size) in places.items())
     plan = min(plans, key=lambda each: each.seconds(LARGE_BATCH, gpu))

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._ir.region import Loop, Step
@@ -53,7 +54,7 @@ def run(
 
         if skippable := [x for x, each in enumerate(step.operands) if each not in values]:
             return [_branching_select(team, step, values[step.operands[0]], case, skippable)]
-        rule = _scan if step.name == "scan" else RULES[step.name]
+        rule: Any = _scan if step.name == "scan" else RULES[step.name]
         results = rule(team, step, *(values[each] for each in step.operands), **dict(step.params))
         return results if isinstance(results, list) else [results]
 

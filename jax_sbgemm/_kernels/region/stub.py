@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import Digit, Port, Region
+from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
 from jax_sbgemm._kernels.region.emitter import Emitted
 
@@ -65,7 +66,7 @@ def write_stub(
         totals = "\n".join(f"Teams::store_sums<{name}>(arguments);" for name in sums)
         body = _SUMMING.format(clears=clears, body=body, totals=totals)
     parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
-    return _KERNEL.format(buffers=len(ports), **parts, **numbers)
+    return MAY_SPILL + _KERNEL.format(buffers=len(ports), **parts, **numbers)
 
 
 def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:

@@ -1,8 +1,8 @@
 """The lanes that work on one problem, and the values that they read and write.
 
 All lanes run the same code, each on elements of its own. So an index, `at`, is an array that has
-each lane's element number, and it is known when compiling. A team of one lane is a thread: what
-it stores it also keeps, so its values never leave their registers.
+each lane's element number, and it is known when compiling. A team of one lane is a thread. If it
+has the registers, it keeps all that it stores, so that its values never leave them.
 """
 
 import math
@@ -27,7 +27,6 @@ from jax_sbgemm._kernels.region.code import (
 from jax_sbgemm._kernels.region.lanes import per_lane
 
 CHUNK_BYTES = 16  # What one instruction moves at most.
-_KEPT = 32  # Registers that a lane spends on values stored before the last.
 
 
 @dataclass(eq=False)
@@ -90,8 +89,11 @@ class Share(NamedTuple):
 
 
 class Team:
-    def __init__(self, lanes: int) -> None:
-        self.lanes, self.code = lanes, Code()
+    """`most_kept` is in words: a lane need not load again what it has stored that lately."""
+
+    def __init__(self, lanes: int, most_kept: float) -> None:
+        self.lanes, self._most_kept, self.code = lanes, most_kept, Code()
+        self.keeps_all = math.isinf(most_kept)
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
@@ -132,7 +134,7 @@ class Team:
     ) -> None:
         """To a value from `allocate`. Other lanes see it after the next barrier."""
         buffer = value.buffer
-        if self.lanes == 1 and not shift:
+        if self.keeps_all and not shift:
             # Of several that may write an element, the first needs no condition.
             key = id(buffer), at.tobytes()
             scalar = self._at_hand[key] = when.select(scalar, self._at_hand.get(key, scalar))
@@ -142,7 +144,7 @@ class Team:
     def barrier(self) -> None:
         """A team frees its registers of what it has read, and keeps only what it stored last."""
         self.code.barrier()
-        if self.lanes > 1:
+        if not self.keeps_all:
             self._at_hand = {key: x for value in self._kept for key, x in value.items()}
 
     def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
@@ -175,8 +177,12 @@ class Team:
         self.barrier()
         for share, scalar in pairs:
             self.write(value, share.at, scalar, self.per_lane(share.owned))
-        self._kept.append({(id(value.source), share.at.tobytes()): x for share, x in pairs})
-        while sum(count_words(x.dtype) for each in self._kept[:-1] for x in each.values()) > _KEPT:
+        if not self.keeps_all:
+            self._kept.append({(id(value.source), share.at.tobytes()): x for share, x in pairs})
+        while (
+            sum(count_words(x.dtype) for each in self._kept[:-1] for x in each.values())
+            > self._most_kept
+        ):
             del self._kept[0]
         self.barrier()
         self._shares[value.table.size, _columns(result.shape)] = shares
@@ -194,7 +200,7 @@ class Team:
 
     def settled(self, value: Value) -> Value:
         """For a value whose elements will be read more than once."""
-        return value if value.is_cheap or self.lanes == 1 else self.copied(value)
+        return value if value.is_cheap or self.keeps_all else self.copied(value)
 
     def per_lane(self, values: np.ndarray) -> Scalar:
         key = values.dtype, values.tobytes()

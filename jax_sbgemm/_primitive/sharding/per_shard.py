@@ -70,6 +70,20 @@ def placeholder(
     return call(ctx, *operands)
 
 
+def lower_alone(program: Callable[..., Any], operands: Sequence[Operand], platform: str) -> Any:
+    """A shard's program, for operands of these types."""
+
+    def lowered() -> Any:
+        with jax.enable_x64():
+            types = [jax.ShapeDtypeStruct(*operand.value) for operand in operands]
+            traced = jax.jit(program, keep_unused=True).trace(*types)
+            return traced.lower(lowering_platforms=(platform,))
+
+    # A new thread is free of the caller's mesh, and of every other context of JAX's.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lowered).result()
+
+
 @functools.cache
 def _install() -> str:
     try:
@@ -107,9 +121,7 @@ def _partition(
     grids: Sequence[np.ndarray | None],
 ) -> tuple[Any, list[np.ndarray]]:
     shards = divide(formula, grids, teams)
-    # A new thread is free of the caller's mesh, and of every other context of JAX's.
-    with ThreadPoolExecutor(1) as thread:
-        lowered = thread.submit(_lower_shard, shards, route, device).result()
+    lowered = _lower_shard(shards, route, device)
     return lowered, [shards.grid(array.labels) for array in (*formula.operands, formula.result)]
 
 
@@ -126,7 +138,4 @@ def _lower_shard(shards: Shards, route: str, device: Device) -> Any:
         aligned = elementwise.align(total, labels, formula.labels)
         return elementwise.finish(formula, aligned, tuple(rest))
 
-    with jax.enable_x64():
-        types = [jax.ShapeDtypeStruct(*operand.value) for operand in shards.local.operands]
-        traced = jax.jit(program, keep_unused=True).trace(*types)
-        return traced.lower(lowering_platforms=(device.platform,))
+    return lower_alone(program, shards.local.operands, device.platform)

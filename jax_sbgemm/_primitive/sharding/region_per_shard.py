@@ -6,7 +6,6 @@ Only batch axes are split, so each device runs the same kernel on its own proble
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -74,16 +73,13 @@ def _partition(
 ) -> tuple[Any, list[np.ndarray]]:
     summing = replace(arrays, labels="") if params["plan"].region.sums else arrays
     shards = divide(summing, [*grids, None], teams, only=arrays.labels)
-    # A new thread is free of the caller's mesh, and of every other context of JAX's.
-    with ThreadPoolExecutor(1) as thread:
-        lowered = thread.submit(_lower_shard, shards, arrays.labels, platform, params).result()
+    lowered = _lower_shard(shards, arrays.labels, platform, params)
     return lowered, [shards.grid(each.labels) for each in arrays.operands]
 
 
 def _lower_shard(shards: Shards, batch: str, platform: str, params: dict[str, Any]) -> Any:
     ports, local = params["plan"].region, shards.local
-    types = [jax.ShapeDtypeStruct(*each.value) for each in local.operands]
-    operands, avals = types[: len(ports.inputs)], types[len(ports.inputs) :]
+    avals = [each.value for each in local.operands[len(ports.inputs) :]]
 
     def program(*values: jax.Array) -> list[jax.Array]:
         own: dict[str, Any] = {"problems": math.prod(local.shape(batch)), "avals": avals}
@@ -92,6 +88,4 @@ def _lower_shard(shards: Shards, batch: str, platform: str, params: dict[str, An
             results[first_sum:] = (all_reduce(x, shards.sum_groups) for x in results[first_sum:])
         return results
 
-    with jax.enable_x64():
-        traced = jax.jit(program, keep_unused=True).trace(*operands)
-        return traced.lower(lowering_platforms=(platform,))
+    return per_shard.lower_alone(program, local.operands[: len(ports.inputs)], platform)

@@ -1,34 +1,51 @@
-"""Inlines what a region sees through: calls, linear solves and switches on the platform."""
+"""Inlines what a region sees through: calls, linear solves, platform switches and pairs."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from jax_sbgemm._compat import jaxprs, tags
+from jax_sbgemm._ir.geometry import find_geometry
+from jax_sbgemm._primitive import pair, pair_p
+from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import Flattener, Opened
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
+
+# A region would seldom take a larger product's two gradients, which have their own kernel.
+_LONGEST_SIDE_OF_A_PAIR = 32
 
 
 def _open(equation: Any) -> Opened | None:
     if not tags.allows_regions(equation) or equation.effects:
         return None
-    if equation.primitive is lax.dot_general_p:
-        return _open_empty_sum(equation)
+    if equation.primitive is lax.dot_general_p and not all(equation.invars[0].aval.shape):
+        # Libraries multiply by an empty matrix for a term that a model lacks.
+        result = equation.outvars[0].aval
+        return _traced(equation, lambda: lax.full(result.shape, 0, result.dtype), [])
+    if equation.primitive is pair_p and _is_small_pair(equation):
+        apart = functools.partial(pair.take_apart, **equation.params)
+        return _traced(equation, apart, equation.invars)
     closed, arguments = jaxprs.what_runs_on_cuda(equation)
     if not closed or not all(map(_is_small_table, closed.consts)):
         return None
     return Opened(closed.jaxpr, arguments, closed.consts)
 
 
-def _open_empty_sum(dot: Any) -> Opened | None:
-    """Libraries multiply by an empty matrix for a term that a model lacks. No region takes one."""
-    result = dot.outvars[0].aval
-    if all(dot.invars[0].aval.shape):
-        return None
-    with dot.ctx.manager, jax.enable_x64():
-        zeros = jax.make_jaxpr(lambda: lax.full(result.shape, 0, result.dtype))()
-    return Opened(zeros.jaxpr, ()) if zeros.out_avals == [result] and not zeros.consts else None
+def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
+    """`same` gives the equation's results. On a mesh, it may not give their types."""
+    with equation.ctx.manager, jax.enable_x64():
+        closed = jax.make_jaxpr(same)(*(each.aval for each in operands))
+    fits = closed.out_avals == [each.aval for each in equation.outvars] and not closed.consts
+    return Opened(closed.jaxpr, operands) if fits else None
+
+
+def _is_small_pair(equation: Any) -> bool:
+    formulas = pair.with_values(equation.params["formulas"], equation.invars)
+    sides = (side for each in formulas for side in find_geometry(types(each)).mnk)
+    return all(isinstance(side, int) and side <= _LONGEST_SIDE_OF_A_PAIR for side in sides)
 
 
 def _open_in_kernel(equation: Any) -> Opened | None:

@@ -68,7 +68,7 @@ def operation_of(equation: Any, makers: Mapping[core.Var, Any]) -> Operation | N
     ]
     line_of = _lines(_links(jaxpr, operations, carry), [*of_arrays, *of_equations])
     labels = [
-        [None] * it_is + [line_of.get(axis) for axis in _axes(x)]
+        [line_of.get(axis) for axis in [None] * it_is + _axes(x)]
         for x, it_is in zip(inner, are_stacked, strict=True)
     ]
     lines = [{x[1]: line_of[x] for x in own if x in line_of} for own in of_equations]

@@ -49,7 +49,7 @@ def _find_pivot(
     code, dtype, lanes = team.code, column[0].dtype, min(team.lanes, WARP)
     kind, each = f"op::Column<{dtypes.short_name(dtype)}, {len(column)}>", "{}, " * len(column)
     form = f"op::find_pivot<{lanes}>({kind}{{{{{each}{each}}}}}, {{}}, {m})"
-    cost = 8 * len(column) + (4 + 2 * math.log2(lanes) if 1 < lanes < WARP else 5 * (lanes > 1))
+    cost = 14 * len(column) + (16 + 4 * math.log2(lanes) * (lanes < WARP)) * (lanes > 1)
     chosen = code.apply(form, INDEX, *column, *positions, j, cost=cost)
     if team.lanes <= WARP:
         return chosen
