@@ -31,6 +31,7 @@ STANDARD = [
     *("kalman:f32:32", "kalman-gradient:f32:6", "gaussian:f32:16", "cholesky:f32:3"),
     *("cholesky:f32:32", "cholesky:f32:64", "solve:f32:8", "solve:f32:32", "solve:f64:12"),
     *("inv:f32:3", "inv:c64:8", "slogdet:f32:16", "expm:c64:3"),
+    *("lindblad:c128:16", "solve-vector:f64:53", "riccati:f32:4"),
 ]
 
 

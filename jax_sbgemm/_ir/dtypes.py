@@ -18,6 +18,7 @@ SHORT_NAMES = {
 
 
 @functools.cache
+@functools.cache
 def short_name(dtype: np.dtype) -> str:
     return SHORT_NAMES.get(dtype.name, dtype.name)
 
@@ -31,6 +32,7 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 
 
+@functools.cache
 def is_double(dtype: np.dtype) -> bool:
     return dtype.name in ("float64", "complex128")
 

@@ -1,5 +1,7 @@
 """Mapped branches, which a block skips where none of its problems takes them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,3 +47,11 @@ def test_work_that_is_needed_anyway_or_for_some_elements_is_not_skipped():
         return jnp.where(case > 0, b, a) + b, jnp.where(a > 0, b @ a, a)
 
     assert count_skips(f, 2) == 0
+
+
+def test_only_the_outer_branches_of_a_deep_nest_are_skipped():
+    @jax.vmap
+    def f(a, case):
+        return functools.reduce(lambda y, nth: jnp.where(case > nth, a, y @ a), range(12), a)
+
+    assert count_skips(f, 1) == 8

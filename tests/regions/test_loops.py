@@ -117,11 +117,26 @@ def test_a_term_that_a_model_lacks_and_a_stack_that_is_not_read():
     assert kept_loops(f, *random((BATCH, 2, 2), (STEPS, 9000), (2, 0), (STEPS, 0))) == 0
 
 
-def test_an_array_that_is_both_a_stack_and_a_constant():
-    def f(stack):
-        return lax.scan(lambda x, a: (x @ a + stack[0], None), stack[1], stack)[0]
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize(
+    "derive", [lambda t: t, lambda t: t[1:] - t[0], lambda t: jnp.exp(-t), lambda t: t[None].T]
+)
+def test_a_constant_that_is_derived_from_a_stack(derive, is_argument):
+    def f(x, times):
+        times = times if is_argument else jnp.linspace(0.0, 1.0, STEPS)
+        constant = derive(times)
+        return lax.scan(lambda x, t: (x + (t * constant).sum() * (x @ x) / 9, None), x, times)[0]
 
-    kept_loops(f, *random((STEPS, BATCH, 2, 2)))
+    kept_loops(f, *random((BATCH, 2, 2), (STEPS,)))
+
+
+def test_a_stack_of_unknown_size_that_is_not_read():
+    unknown = jax.ShapeDtypeStruct((STEPS, *jax.export.symbolic_shape("n")), "float64")
+
+    def f(x, stack):
+        return lax.scan(lambda x, _: (x @ x, None), x, stack)[0]
+
+    assert "1 scan" in str(sb.explain(sb.accelerate(f), "sm_90")(*random((BATCH, 2, 2)), unknown))
 
 
 @pytest.mark.parametrize("shape", [(1, BATCH, 2, 2), (STEPS, 2, 2)])

@@ -16,6 +16,7 @@ from jax_sbgemm._ir.region import FACTORIZATIONS, Step
 Branches = tuple[tuple[int, int], ...]
 
 _WORTH_SKIPPING = ("product", "scan", *FACTORIZATIONS)
+_DEEPEST = 8  # Branches are run by recursion.
 
 
 def find_branches(
@@ -37,7 +38,7 @@ def find_branches(
             needed_in[value].append(found[nth] + ((nth, place),) * (is_branching and place > 0))
     pairs = zip(steps, found, strict=True)
     heavy = {branch for step, own in pairs if step.name in _WORTH_SKIPPING for branch in own}
-    return [tuple(branch for branch in own if branch in heavy) for own in found]
+    return [tuple(branch for branch in own if branch in heavy)[:_DEEPEST] for own in found]
 
 
 def _common(uses: Sequence[Branches]) -> Branches:

@@ -67,7 +67,7 @@ def count_work(region: Region, emitted: Emitted, lanes: int) -> Work:
         common_bytes=sum(x.nbytes * x.slices for x in ports if x.is_shared),
         gaps=sum(_count_gaps(buffer) * port.slices for port, buffer in copied if buffer.stride),
         strided=sum(x.size * x.slices for x in ports if x.strides),
-        waits=1 + max(x.steps for x in region.inputs),
+        waits=1 + max((x.steps for x in region.inputs), default=0),
     )
 
 

@@ -20,6 +20,7 @@ _MOST_BLOCKS = 32  # On an SM.
 THREADS = (32, 64, 128, 256)
 # See Team. A thread takes the first that does not spill: shared memory is faster than a spill.
 _KEPT_BY_LANE, _KEPT_BY_THREAD = (32,), (math.inf, 360, 120)
+_MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -108,7 +109,11 @@ def _shape(port: Port, rows: int) -> tuple[int, ...]:
 
 def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
     """With the size of block that is estimated fastest."""
-    for most_kept in _KEPT_BY_LANE if lanes > 1 else _KEPT_BY_THREAD:
+    has_room = (
+        sum(x.nbytes for x in region.inputs + region.outputs if not x.is_shared)
+        <= _MOST_BYTES_OF_A_THREAD
+    )
+    for most_kept in _KEPT_BY_LANE if lanes > 1 else _KEPT_BY_THREAD if has_room else [math.inf]:
         emitted = emit(region, lanes, most_kept)
         emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
         work = cost.count_work(region, emitted, lanes)

@@ -50,6 +50,10 @@ class Operation(NamedTuple):
     def stacks(self) -> set[Any]:
         return self.body.stacks if self.body else set()
 
+    @property
+    def skipped(self) -> set[int]:
+        return self.body.skipped if self.body else set()
+
 
 Rule = Callable[..., Operation | None]
 

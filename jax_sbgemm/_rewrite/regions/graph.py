@@ -38,8 +38,7 @@ class Member(NamedTuple):
     @property
     def operands(self) -> list[tuple[Any, Placement]]:
         """Those that a kernel reads."""
-        skipped = self.operation.body.skipped if self.operation.body else ()
-        operands = enumerate(self.equation.invars)
+        operands, skipped = enumerate(self.equation.invars), self.operation.skipped
         return [(atom, self.placements[nth]) for nth, atom in operands if nth not in skipped]
 
     @property
@@ -122,13 +121,13 @@ class Graph:
 
     def sizes(self, nth: int) -> dict[Hashable, int]:
         """Of an operation's labels. Where a label's axes differ, the size that divides them all."""
-        equation, operation, sizes = self.equations[nth], self.operation(nth), dict[Hashable, int]()
+        equation, operation = self.equations[nth], self.operation(nth)
         assert operation
-        for labels, atom in zip(
-            operation.labels, (*equation.invars, *equation.outvars), strict=True
-        ):
-            for label, size in zip(labels, atom.aval.shape, strict=True):
-                sizes[label] = math.gcd(sizes.get(label, 0), size)
+        sizes: dict[Hashable, int] = defaultdict(int)
+        for place, atom in enumerate((*equation.invars, *equation.outvars)):
+            if place not in operation.skipped:
+                for label, size in zip(operation.labels[place], atom.aval.shape, strict=True):
+                    sizes[label] = math.gcd(sizes[label], size)
         return sizes
 
     def predecessors(self, nth: int) -> list[int]:

@@ -95,8 +95,10 @@ class Growth:
         if nth in self._reached or not (operation := self._graph.operation(nth)):
             return None
         is_free = operation.name in ("reshape", "transpose", "broadcast_in_dim", "conj")
-        is_stack = self._stacks.intersection(self._graph.equations[nth].outvars)
-        if is_stack or not (is_free or self._graph.is_constant(nth)):
+        # A kernel never has the whole of a stack, so it neither makes one nor derives from one.
+        equation = self._graph.equations[nth]
+        has_stack = self._stacks.intersection(variables([*equation.invars, *equation.outvars]))
+        if has_stack or not (is_free or self._graph.is_constant(nth)):
             return None
         member = Member.of(
             self._graph.equations[nth], operation, [object()] * self._rank, self.extents
