@@ -66,22 +66,22 @@ class RegionCosts(NamedTuple):
     `python -m benchmarks.calibration.fit_regions` prints them.
     """
 
-    latency: float = 777  # Of a block's copies, in and out.
-    block: float = 141  # Between the starts of two blocks on an SM.
-    barrier: float = 97
+    latency: float = 690  # Of a block's copies, in and out.
+    block: float = 142  # Between the starts of two blocks on an SM.
+    barrier: float = 113
     issue: float = 0.248  # Of a warp instruction, among enough warps.
-    lone_issue: float = 2.75  # The same for a warp on its own.
-    miss: float = 0.66  # Of an instruction that the cache lacks.
+    lone_issue: float = 2.62  # The same for a warp on its own.
+    miss: float = 0.666  # Of an instruction that the cache lacks.
     cached_length: float = 10400  # From so many instructions, it lacks them all.
-    wavefront: float = 1.14
-    byte: float = 0.00669  # Copied between global and shared memory.
-    gap: float = 0.0634
-    mma: float = 21.6  # In instructions.
-    lockstep: float = 0.199  # The growth in time with one block on an SM.
-    one_warp: float = 0.00913  # And with one warp in a block.
+    wavefront: float = 1.13
+    byte: float = 0.00687  # Copied between global and shared memory.
+    gap: float = 0.0733
+    mma: float = 23.7  # In instructions.
+    lockstep: float = 0.205  # The growth in time with one block on an SM.
+    one_warp: float = 0.0868  # The growth in a block's own time if it has one warp.
     # Exponents.
-    onset: float = 0.643  # Of the misses.
-    sharing: float = 0.95  # Of a block's warps, in the misses.
+    onset: float = 0.647  # Of the misses.
+    sharing: float = 0.946  # Of a block's warps, in the misses.
     overlap: float = 3.82  # Of the norm in which limits add up.
     # The rest are set by hand.
     launch: float = 4000

@@ -59,6 +59,7 @@ def exact_matrices(dtype, m, n):
     [(dtype, n, n, lanes) for dtype, n, lanes in CASES]
     + [("float32", 6, 3, 1), ("float64", 3, 5, 2), ("float32", 35, 4, 64)]
     + [
+        ("float32", 18, 19, 16),
         ("complex64", 34, 5, 32),
         ("float64", 6, 33, 4),
         ("float64", 33, 34, 32),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax_sbgemm._ir import Gpu, ceil_divide, dtypes
 from jax_sbgemm._ir.region import Region
-from jax_sbgemm._kernels.calibration import REGION, RegionCosts
+from jax_sbgemm._kernels.calibration import H100, REGION, RegionCosts
 from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, WARP
 from jax_sbgemm._kernels.region import allocation, bank_conflicts
 from jax_sbgemm._kernels.region.code import Buffer, Kind
@@ -83,11 +83,8 @@ def seconds(
     blocks = ceil_divide(ceil_divide(problems, teams), gpu.sm_count)  # Of one SM.
     growth = 1 + costs.spill * max(work.registers / MOST_REGISTERS - 1, 0)
     length, run = work.length * growth, (work.single + work.double + work.accesses) * growth
-    issued = (
-        run
-        + work.double * (gpu.double_slowdown - 1)
-        + work.mma * costs.mma * 128 / gpu.rates.double
-    )
+    mma = costs.mma * H100.rates.double / gpu.rates.double
+    issued = run + work.double * (gpu.double_slowdown - 1) + work.mma * mma
     of_problem = costs.byte * work.own_bytes + costs.strided * work.strided + costs.gap * work.gaps
     copying = teams * of_problem + costs.byte * work.common_bytes
     waiting = costs.latency * work.waits + costs.barrier * work.barriers
@@ -100,9 +97,9 @@ def seconds(
         blocks * warps * issued * costs.issue,
         blocks * warps**costs.sharing * missing * costs.miss,
         blocks * (warps * work.wavefronts * costs.wavefront + copying),
-        max(blocks / block.occupancy, 1) * alone,
+        max(blocks / block.occupancy, 1) * alone * (1 + costs.one_warp * (warps == 1)),
     )
     cycles = sum(each**costs.overlap for each in limits) ** (1 / costs.overlap)
     # A block's warps all wait at the same times, and few blocks cannot fill each other's waits.
-    cycles *= 1 + costs.lockstep / block.occupancy**2 + costs.one_warp * (warps == 1)
+    cycles *= 1 + costs.lockstep / block.occupancy**2
     return (costs.launch + costs.fetch * length + cycles) / gpu.clock

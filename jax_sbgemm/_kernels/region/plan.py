@@ -21,6 +21,7 @@ THREADS = (32, 64, 128, 256)
 # See Team. A thread takes the first that does not spill: shared memory is faster than a spill.
 _KEPT_BY_LANE, _KEPT_BY_THREAD = (32,), (math.inf, 360, 120)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
+_AT_FLOOR = 1.04
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -124,4 +125,8 @@ def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THR
     plan = min(plans, key=lambda each: each.seconds(LARGE_BATCH, gpu))
     numbers = {"lanes": lanes, "threads": plan.threads, "blocks": max(plan.occupancy(gpu), 1)}
     offsets, axes = places[plan.threads][0], 2 + len(fixed_sizes(region))
-    return replace(plan, stub=write_stub(region, emitted, offsets, axes=axes, **numbers))
+    floor = region.moved_bytes(LARGE_BATCH) / gpu.bandwidth
+    is_at_floor = plan.seconds(LARGE_BATCH, gpu) < _AT_FLOOR * floor
+    return replace(
+        plan, stub=write_stub(region, emitted, offsets, is_at_floor, axes=axes, **numbers)
+    )

@@ -10,6 +10,7 @@ struct Port {
   int size, row, pitch;  // Of one problem.
   int stride;            // From one problem to the next, or 0 if they share the array.
   i64 total;             // Of an array that lacks a batch axis, and otherwise 0.
+  bool is_cached;        // Whether its copies pass through the L1 cache.
 };
 
 // What a problem's or an element's number adds to an address in global memory.
@@ -79,7 +80,7 @@ struct Group {
   template <class Array, class Arguments>
   INLINE void start_loading(const Arguments& arguments, int slice = 0) const {
     each_chunk<Array, true>(arguments, slice, []<int Width>(auto* shared, auto* global) {
-      Fetch<Array::port.stride == 0>::template whole<Width>(shared, global, true);
+      Fetch<Array::port.is_cached>::template whole<Width>(shared, global, true);
     });
   }
 

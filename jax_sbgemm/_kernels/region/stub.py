@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import Digit, Port, Region
+from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
 from jax_sbgemm._kernels.region.emitter import Emitted
@@ -33,14 +34,18 @@ _WITHOUT_VALUE = {Kind.STORE, Kind.BARRIER, Kind.COPY_IN, Kind.COPY_OUT, Kind.AS
 
 
 def write_stub(
-    region: Region, emitted: Emitted, offsets: Mapping[Buffer, int], **numbers: int
+    region: Region,
+    emitted: Emitted,
+    offsets: Mapping[Buffer, int],
+    is_at_floor: bool,
+    **numbers: int,
 ) -> str:
     """`numbers` are those that _KERNEL names."""
     ports = [*region.inputs, *region.outputs, *region.sums]
     buffers = [*emitted.inputs, *emitted.outputs, *emitted.sums]
     names = {x: f"{'In' if x in emitted.inputs else 'Out'}{x.number}" for x in buffers}
     arrays = (
-        _array(names[buffer], nth, port, buffer, offsets[buffer])
+        _array(names[buffer], nth, port, buffer, offsets[buffer], is_at_floor)
         for nth, (port, buffer) in enumerate(zip(ports, buffers, strict=True))
     )
     # A loop copies the slices of its stacks itself.
@@ -69,7 +74,13 @@ def write_stub(
     return MAY_SPILL + _KERNEL.format(buffers=len(ports), **parts, **numbers)
 
 
-def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:
+def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int, is_at_floor: bool) -> str:
+    # Padding cuts a copy into more requests to L2. The L1 cache joins them, but that takes the SM's
+    # time, which only a kernel at its floor has to spare.
+    piece = (buffer.row if buffer.pitch > buffer.row else buffer.size) * buffer.dtype.itemsize
+    is_cached = not buffer.stride or (
+        is_at_floor and buffer.stride > port.size and piece < LINE_BYTES
+    )
     if port.strides:
         strides = "Strided<{}, {}>".format(*map(_digits, port.strides))
     else:
@@ -78,7 +89,8 @@ def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int) -> str:
         f"struct {name} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
         f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
         f".offset = {offset}, .size = {port.size}, .row = {buffer.row}, "
-        f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {port.total}}}; }};"
+        f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {port.total}, "
+        f".is_cached = {int(is_cached)}}}; }};"
     )
 
 

@@ -21,51 +21,103 @@ _LONGEST_UNROLLED_SIDE = 32
 _COLUMNS_OF_A_LOOP = 4
 # Of the pivot's row. More take more registers, and with fewer the compiler selects for a branch.
 _COLUMNS_AT_ONCE = 8
+# With fewer, the rows' way through shared memory costs more than it saves.
+_FEWEST_LANES_TO_DEAL_AGAIN = 16
 
 
 def _lu(team: Team, step: Step, a: Value) -> list[Value]:
-    (m, n), lines = a.shape[-2:], team.rows(a.shape[-2], team.lanes)
-    results = [*map(team.allocate, step.results)]
+    (m, n), results = a.shape[-2:], [*map(team.allocate, step.results)]
     is_unrolled = team.lanes <= WARP and max(m, n) <= _LONGEST_UNROLLED_SIDE
     for nth in range(a.table.size // (m * n)):
-        rows = [[team.read(a, (nth * m + i.at) * n + j) for j in range(n)] for i in lines]
-        # A lane that owns no row has one past the end.
-        positions = [team.per_lane(np.where(i.owned, i.at, m).astype(INDEX)) for i in lines]
-        own = _Factors(team, results, nth)
-        positions = (_unrolled if is_unrolled else _in_loops)(team, own, rows, positions)
-        for i, position in zip(lines, positions, strict=True):
-            at, is_owned = team.everywhere(nth * m), team.per_lane(i.owned)
-            team.write(results[2], at, team.per_lane(i.at), is_owned, position)
+        lines, positions = _dealt(team, 0, m)
+        rows = [[team.read(a, (nth * m + i) * n + j) for j in range(n)] for i in lines]
+        (_unrolled if is_unrolled else _in_loops)(
+            team, _Factors(team, results, nth), rows, positions
+        )
     team.barrier()
     return results
+
+
+def _dealt(team: Team, first: int, m: int) -> tuple[list[np.ndarray], list[Scalar]]:
+    """The rows from `first` on, and their positions. A lane that owns none has one past the end."""
+    shares = team.rows(m - first, team.lanes)
+    positions = (np.where(each.owned, first + each.at, m).astype(INDEX) for each in shares)
+    return [first + each.at for each in shares], [*map(team.per_lane, positions)]
 
 
 class _Factors:
     """Those of one matrix, in shared memory, by positions that are known only at run time."""
 
     def __init__(self, team: Team, results: list[Value], nth: int) -> None:
-        self._team, self._nth, (self._matrices, self._pivots, _) = team, nth, results
+        self._team, self._nth, (self._matrices, self._pivots, self._permutation) = (
+            team,
+            nth,
+            results,
+        )
         self.m, self.n = self._matrices.shape[-2:]
         self._first = nth * self.m * self.n
         pitch = np.diff(self._matrices.buffer.address(np.array([0, self.n])))[0]
         self.pitch = team.code.constant(pitch, INDEX)
 
-    def load(self, columns: np.ndarray, shift: Scalar) -> Scalar:
+    def load(self, at: np.ndarray, shift: Scalar | None = None) -> Scalar:
         buffer = self._matrices.buffer
-        return self._team.load(buffer, buffer.address(self._first + columns), shift)
+        return self._team.load(buffer, buffer.address(self._first + at), shift)
 
-    def store(self, columns: np.ndarray, shift: Scalar, entry: Scalar, when: Scalar) -> None:
-        self._team.write(self._matrices, self._first + columns, entry, when, shift)
+    def store(self, at: np.ndarray, shift: Scalar, entry: Scalar, when: Scalar) -> None:
+        self._team.write(self._matrices, self._first + at, entry, when, shift)
+
+    def store_rows(self, rows: Rows, positions: list[Scalar], first: int) -> None:
+        """Their columns from `first` on, if their positions are too."""
+        for row, position in zip(rows, positions, strict=True):
+            is_there, shift = self.is_among(position, first), position * self.pitch
+            for k, entry in enumerate(row, first):
+                self.store(self._team.everywhere(k), shift, entry, is_there)
 
     def store_pivot(self, j: int, chosen: Scalar, shift: Scalar | None = None) -> None:
         team, at = self._team, self._team.everywhere(self._nth * min(self.m, self.n) + j)
         team.write(self._pivots, at, chosen, team.per_lane(np.arange(team.lanes) == 0), shift)
 
+    def load_origin(self, positions: np.ndarray) -> Scalar:
+        buffer = self._permutation.buffer
+        return self._team.load(buffer, buffer.address(self._nth * self.m + positions))
 
-def _unrolled(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> list[Scalar]:
-    """The pivot's row goes round by shuffles. Returns the rows' last positions."""
-    code, m, n, pivots = team.code, factors.m, factors.n, []
+    def store_origins(self, origins: list[Scalar], positions: list[Scalar]) -> None:
+        at = self._team.everywhere(self._nth * self.m)
+        for origin, position in zip(origins, positions, strict=True):
+            self._team.write(self._permutation, at, origin, self.is_among(position, 0), position)
+
+    def is_among(self, position: Scalar, first: int) -> Scalar:
+        """Whether it is that of a row from `first` on."""
+        if first == 0 and self._team.lanes == 1:
+            return self._team.always
+        return self._team.code.apply(f"{first} <= {{0}} && {{0}} < {self.m}", BOOL, position)
+
+
+def _dealt_again(
+    team: Team,
+    factors: _Factors,
+    rows: Rows,
+    positions: list[Scalar],
+    origins: list[Scalar],
+    first: int,
+) -> tuple[Rows, list[Scalar], list[Scalar]]:
+    """Only the rows from `first` on, so that a lane has fewer. They keep their last columns."""
+    columns = range(factors.n - len(rows[0]), factors.n)
+    team.barrier()
+    factors.store_rows(rows, positions, columns.start)
+    factors.store_origins(origins, positions)
+    team.barrier()
+    lines, positions = _dealt(team, first, factors.m)
+    rows = [[factors.load(i * factors.n + k) for k in columns] for i in lines]
+    return rows, positions, [*map(factors.load_origin, lines)]
+
+
+def _unrolled(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> None:
+    """The pivot's row goes round by shuffles, and everything is stored at the end."""
+    code, m, n, pivots, origins = team.code, factors.m, factors.n, [], positions
     for j in range(min(n, m - 1)):
+        if m - j <= (len(rows) - 1) * team.lanes and team.lanes >= _FEWEST_LANES_TO_DEAL_AGAIN:
+            rows, positions, origins = _dealt_again(team, factors, rows, positions, origins, j)
         swap = swap_rows(team, [row[j] for row in rows], positions, code.constant(j, INDEX), m)
         pivot, pairs = _from_pivot(team, rows, swap, j), [*zip(rows, swap.are_below, strict=True)]
         for row, is_below in pairs:
@@ -81,12 +133,8 @@ def _unrolled(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]
     team.barrier()
     for j, chosen in enumerate(pivots + [code.constant(m - 1, INDEX)] * (m <= n)):
         factors.store_pivot(j, chosen)
-    for i, row, position in zip(team.rows(m, team.lanes), rows, positions, strict=True):
-        for k, each in enumerate(row):
-            factors.store(
-                team.everywhere(k), position * factors.pitch, each, team.per_lane(i.owned)
-            )
-    return positions
+    factors.store_rows(rows, positions, 0)
+    factors.store_origins(origins, positions)
 
 
 def _from_pivot(team: Team, rows: Rows, swap: Swap, column: int) -> Scalar:
@@ -98,42 +146,54 @@ def _from_pivot(team: Team, rows: Rows, swap: Swap, column: int) -> Scalar:
     return code.shuffle(own, team.lanes, lane) if team.lanes > 1 else own
 
 
-def _in_loops(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> list[Scalar]:
-    """Each step moves the rows one register to the left, so that the next runs the same code.
+def _in_loops(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> None:
+    """Each step moves the rows one register to the left, so that the next runs the same code."""
+    m, n, origins = factors.m, factors.n, positions
+    for first in range(0, min(m, n), _COLUMNS_OF_A_LOOP):
+        if m - first <= (len(rows) - 1) * team.lanes:
+            rows, positions, origins = _dealt_again(team, factors, rows, positions, origins, first)
+        steps, count = min(_COLUMNS_OF_A_LOOP, min(m, n) - first), len(rows)
+        body = functools.partial(_step, team, factors, first, count)
+        positions, rows = _parted(team.loop(steps, positions + _by_column(rows), body), count)
+        rows = [row[:-steps] for row in rows]
+    factors.store_origins(origins, positions)
 
-    It stores a row of U and a column of L. What a row holds after its turn as pivot is not used.
-    """
-    code, count, dtype = team.code, len(rows), rows[0][0].dtype
 
-    def step(first: int, counter: Scalar, carried: list[Scalar]) -> list[Scalar]:
-        rows = [carried[count + nth :: count] for nth in range(count)]
-        j, line = counter + code.constant(first, INDEX), team.vector(len(rows[0]), dtype)
-        team.barrier()
-        swap = swap_rows(team, [row[0] for row in rows], carried[:count], j, factors.m)
-        for row, is_pivot in zip(rows, swap.are_pivots, strict=True):
-            for k, each in enumerate(row):
-                team.write(line, team.everywhere(k), each, is_pivot)
-        _store_pivot_row(team, factors, line, j, swap.chosen)
-        factors.store_pivot(first, swap.chosen, counter)
-        pivot = team.read(line, team.everywhere(0))
-        multipliers = [multiplier(row[0], pivot) for row in rows]
-        for each, position, is_below in zip(
-            multipliers, swap.positions, swap.are_below, strict=True
-        ):
-            is_row = is_below & code.apply(f"{{}} < {factors.m}", BOOL, position)
-            factors.store(team.everywhere(0), position * factors.pitch + j, each, is_row)
-        updated = [
-            row[k].plus_product(each, team.read(line, team.everywhere(k)), negated=True)
-            for k in range(1, len(rows[0]))
-            for row, each in zip(rows, multipliers, strict=True)
-        ]
-        return swap.positions + updated + carried[-count:]
+def _by_column(rows: Rows) -> list[Scalar]:
+    return [each for column in zip(*rows, strict=True) for each in column]
 
-    carried = positions + [each for column in zip(*rows, strict=True) for each in column]
-    for first in range(0, last := min(factors.m, factors.n), _COLUMNS_OF_A_LOOP):
-        steps = min(_COLUMNS_OF_A_LOOP, last - first)
-        carried = team.loop(steps, carried, functools.partial(step, first))[: -steps * count]
-    return carried[:count]
+
+def _parted(carried: list[Scalar], count: int) -> tuple[list[Scalar], Rows]:
+    """So many positions, and then the rows by column."""
+    return carried[:count], [carried[count + nth :: count] for nth in range(count)]
+
+
+def _step(
+    team: Team, factors: _Factors, first: int, count: int, counter: Scalar, carried: list[Scalar]
+) -> list[Scalar]:
+    """Stores a row of U and a column of L. What a row holds after its turn as pivot is not used."""
+    positions, rows = _parted(carried, count)
+    j, line = (
+        counter + team.code.constant(first, INDEX),
+        team.vector(len(rows[0]), rows[0][0].dtype),
+    )
+    team.barrier()
+    swap = swap_rows(team, [row[0] for row in rows], positions, j, factors.m)
+    for row, is_pivot in zip(rows, swap.are_pivots, strict=True):
+        for k, each in enumerate(row):
+            team.write(line, team.everywhere(k), each, is_pivot)
+    _store_pivot_row(team, factors, line, j, swap.chosen)
+    factors.store_pivot(first, swap.chosen, counter)
+    multipliers = [multiplier(row[0], team.read(line, team.everywhere(0))) for row in rows]
+    for each, position, is_below in zip(multipliers, swap.positions, swap.are_below, strict=True):
+        is_row = is_below & factors.is_among(position, first)
+        factors.store(team.everywhere(0), position * factors.pitch + j, each, is_row)
+    updated = [
+        row[k].plus_product(each, team.read(line, team.everywhere(k)), negated=True)
+        for k in range(1, len(rows[0]))
+        for row, each in zip(rows, multipliers, strict=True)
+    ]
+    return swap.positions + updated + carried[-count:]
 
 
 def _store_pivot_row(team: Team, factors: _Factors, line: Value, j: Scalar, chosen: Scalar) -> None:
