@@ -222,7 +222,8 @@ def test_dots_that_meet_share_the_cost_of_one_epilogue():
 @pytest.mark.parametrize(
     "loop",
     [
-        lambda step, x: lax.scan(lambda x, _: (step(x), x), x, length=9)[1],
+        # The roll keeps the scan out of a region.
+        lambda step, x: lax.scan(lambda x, _: (step(x), jnp.roll(x, 1, 0)), x, length=9)[1],
         lambda step, x: lax.while_loop(lambda x: x[0, 0, 0] < 9, step, x),
     ],
     ids=["scan", "while"],
