@@ -21,10 +21,13 @@ region_p.def_abstract_eval(lambda *_, avals, **__: avals)
 def compute(
     *operands: jax.Array, plan: RegionPlan, problems: int, gpu: Gpu, avals: Sequence[Any]
 ) -> list[jax.Array]:
-    results = [guard_result(x, Device("cuda", gpu)) for x in plan.call(operands, problems, gpu)]
+    results = list(plan.call(operands, problems, gpu))
     first_sum = len(plan.region.outputs)
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
-    return [lax.reshape(x, aval.shape) for x, aval in zip(results, avals, strict=True)]
+    # The guard comes last. Else a fusion may get one buffer in both shapes, take it for two, and
+    # overwrite the one while it still reads the other.
+    shaped = (lax.reshape(x, aval.shape) for x, aval in zip(results, avals, strict=True))
+    return [guard_result(each, Device("cuda", gpu)) for each in shaped]
 
 
 def lower(ctx: spmd.RuleContext, *operands: Any, **params: Any) -> Sequence[Any]:

@@ -291,6 +291,12 @@ def test_a_result_stored_over_its_operand(planned_for_gpu):
     assert_close(result, on_cpu(f, x))
 
 
+def test_a_result_has_its_own_shape_before_its_barrier(planned_for_gpu):
+    lowered = jax.jit(sb.accelerate(jnp.linalg.inv)).lower(jnp.ones((300, 2, 2)))
+    (barrier,) = (x for x in lowered.as_text().splitlines() if "optimization_barrier" in x)
+    assert "300x2x2" in barrier
+
+
 def test_a_region_that_fails_to_compile_costs_a_warning(planned_for_gpu, monkeypatch):
     def fail(*_):
         raise CudaError("out of ink")

@@ -114,7 +114,7 @@ def test_a_failure_of_ours_costs_one_warning(fused, fresh_caches, monkeypatch, h
     rerouting._rehearse.cache_clear()
     monkeypatch.setattr(home, name, failing)
     with pytest.warns(RuntimeWarning, match="failed to rewrite.*planted.*as it was") as caught:
-        lowered = jax.jit(sb.accelerate(f)).lower(A, B)
+        lowered = jax.jit(sb.accelerate(f, regions=False)).lower(A, B)
     assert len(caught) == 1
     assert lowered.as_text().count("dot_general") == stock.count("dot_general")
     assert_allclose(lowered.compile()(A, B), A @ B @ B @ B[0], rtol=1e-12)

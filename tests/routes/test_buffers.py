@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import random_programs
+import random_regions
+import region_forcing
 from conftest import HAS_GPU
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -107,6 +109,17 @@ def test_nor_does_one_that_accelerate_leaves_to_xla(gpu_compiler, name):
     text = gpu_compiler.compile(program(name, "@"), *cubes(16, 1024, "complex128"))
     assert [call.is_ours for call in compiling.calls(text)] == [False]
     assert not unsafe_calls(text)
+
+
+@needs_compiler
+@pytest.mark.parametrize("number", [108, 142, 718])
+def test_no_fusion_takes_a_regions_result_under_two_names(gpu_compiler, number):
+    """These programs had XLA give a fusion both the flat result and its reshaped self."""
+    program = random_regions.draw(0, number)
+    with region_forcing.forced(program.lanes), jax.default_matmul_precision("highest"):
+        text = gpu_compiler.compile(sb.accelerate(program.function()), *program.arguments())
+    assert any(call.is_ours for call in compiling.calls(text))
+    assert not compiling.results_under_two_names(text)
 
 
 @needs_compiler

@@ -150,16 +150,11 @@ def calls(text):
 
 
 def _call(call, own, caller):
-    def behind(name, among, opcodes):
-        while among[name].opcode in opcodes:
-            name = among[name].operands[0]
-        return name
-
     def buffer(name):
         if not caller:
-            return behind(name, own, ["bitcast"])
-        (number,) = own[behind(name, own, ["bitcast", "slice", "dynamic-slice"])].operands
-        return behind(caller[0].operands[number], caller[1], ["bitcast"])
+            return _behind(name, own, ["bitcast"])
+        (number,) = own[_behind(name, own, ["bitcast", "slice", "dynamic-slice"])].operands
+        return _behind(caller[0].operands[number], caller[1], ["bitcast"])
 
     is_ours, operands = "jax_sbgemm_" in call.line, list(call.operands)
     alias = is_ours and re.search(r"output_to_operand_aliasing=\{\{0\}: \((\d+)", call.line)
@@ -170,5 +165,22 @@ def _call(call, own, caller):
         reads=[*map(buffer, operands)],
         overwrites=c and buffer(c),
         stores_into=[buffer(each.operands[0]) for each in updates],
-        has_sliced_c=bool(c and caller and own[behind(c, own, ["bitcast"])].opcode != "parameter"),
+        has_sliced_c=bool(c and caller and own[_behind(c, own, ["bitcast"])].opcode != "parameter"),
     )
+
+
+def results_under_two_names(text):
+    """The results of our calls that a fusion takes twice, in different shapes."""
+    twice = []
+    for own in instructions(text).values():
+        for fusion in (each for each in own.values() if each.opcode == "fusion"):
+            buffers = [_behind(name, own, ["bitcast"]) for name in set(fusion.operands)]
+            makers = {x: own[_behind(x, own, ["get-tuple-element"])].line for x in buffers}
+            twice += (x for x in makers if buffers.count(x) > 1 and '"jax_sbgemm_' in makers[x])
+    return twice
+
+
+def _behind(name, among, opcodes):
+    while among[name].opcode in opcodes:
+        name = among[name].operands[0]
+    return name
