@@ -18,10 +18,8 @@ from jax_sbgemm._kernels.region.stub import write_stub
 
 _MOST_BLOCKS = 32  # On an SM.
 THREADS = (32, 64, 128, 256)
-# See Team. A thread takes the first that does not spill: shared memory is faster than a spill.
-_KEPT_BY_LANE, _KEPT_BY_THREAD = (32,), (math.inf, 360, 120)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
-_AT_FLOOR = 1.04
+_AT_FLOOR = 1.04  # An estimate, over the memory floor.
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -61,11 +59,8 @@ class RegionPlan:
         """The handler sees a row for each problem, or a flat array if a batch axis is lacking."""
         region, teams = self.region, self.threads // self.lanes
         groups = ceil_divide(problems, teams)
-        affordable = (
-            _SHARE_OF_PARTS
-            * region.moved_bytes(problems)
-            / (sum(x.nbytes for x in region.sums) or 1)
-        )
+        part_bytes = sum(each.nbytes for each in region.sums) or 1
+        affordable = _SHARE_OF_PARTS * region.moved_bytes(problems) / part_bytes
         parts = min(groups, max(int(affordable), gpu.sm_count), gpu.sm_count * self.occupancy(gpu))
         sizes = fixed_sizes(region)
 
@@ -110,11 +105,7 @@ def _shape(port: Port, rows: int) -> tuple[int, ...]:
 
 def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
     """With the size of block that is estimated fastest."""
-    has_room = (
-        sum(x.nbytes for x in region.inputs + region.outputs if not x.is_shared)
-        <= _MOST_BYTES_OF_A_THREAD
-    )
-    for most_kept in _KEPT_BY_LANE if lanes > 1 else _KEPT_BY_THREAD if has_room else [math.inf]:
+    for most_kept in _amounts_to_keep(region, lanes):
         emitted = emit(region, lanes, most_kept)
         emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
         work = cost.count_work(region, emitted, lanes)
@@ -127,6 +118,13 @@ def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THR
     offsets, axes = places[plan.threads][0], 2 + len(fixed_sizes(region))
     floor = region.moved_bytes(LARGE_BATCH) / gpu.bandwidth
     is_at_floor = plan.seconds(LARGE_BATCH, gpu) < _AT_FLOOR * floor
-    return replace(
-        plan, stub=write_stub(region, emitted, offsets, is_at_floor, axes=axes, **numbers)
-    )
+    stub = write_stub(region, emitted, offsets, is_at_floor, axes=axes, **numbers)
+    return replace(plan, stub=stub)
+
+
+def _amounts_to_keep(region: Region, lanes: int) -> list[float]:
+    """For `Team`. The first that does not spill is taken, as shared memory is the faster place."""
+    if lanes > 1:
+        return [32]
+    own_bytes = sum(x.nbytes for x in region.inputs + region.outputs if not x.is_shared)
+    return [math.inf, 360, 120] if own_bytes <= _MOST_BYTES_OF_A_THREAD else [math.inf]
