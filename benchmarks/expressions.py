@@ -23,8 +23,8 @@ from gradients import agree
 from small_expressions import MOVED_BYTES, make_case
 
 import jax_sbgemm as sb
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._cli import cases
-from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 STANDARD = [
     *("sandwich:f32:6", "sandwich:f32:32", "plaquette:c64:3", "kalman:f32:6", "kalman:f32:12"),

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_sbgemm as sb
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._cli import cases, reference
-from jax_sbgemm._cli.timing import Timed, time_in_turns
 from jax_sbgemm._ir import dtypes
 
 MOVED_BYTES = 768_000_000

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from kernel_times import kernels_of
 
+from jax_sbgemm._api.timing import Timed
 from jax_sbgemm._cli import bench, contenders, suites
 from jax_sbgemm._cli.contenders import OURS, PEERS
-from jax_sbgemm._cli.timing import Timed
 
 MOST_BYTES, TURNS, CALLS = 200_000_000, 5, 4
 

@@ -14,8 +14,8 @@ import numpy as np
 from tabulate import tabulate
 
 import jax_sbgemm as sb
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._cli import bench, cases, reference
-from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 PRODUCTS = {"sb.gemm": sb.gemm, "jnp.matmul": functools.partial(jnp.matmul, precision="highest")}
 F32 = np.dtype("float32")

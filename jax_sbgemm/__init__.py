@@ -2,6 +2,7 @@
 
 from jax_sbgemm._api.accelerate import accelerate
 from jax_sbgemm._api.checkpointing import dots_saveable
+from jax_sbgemm._api.compare import compare
 from jax_sbgemm._api.contract import dot_general, einsum, matmul
 from jax_sbgemm._api.explain import explain
 from jax_sbgemm._api.geam import geam
@@ -13,6 +14,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "accelerate",
+    "compare",
     "dot_general",
     "dots_saveable",
     "einsum",

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_sbgemm as sb
-from jax_sbgemm._cli.timing import Timed, time_in_turns
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._routes.choice import ROUTES
 
 from ..kernel_times import kernel_table

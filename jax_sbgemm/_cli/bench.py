@@ -17,10 +17,10 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from jax_sbgemm._api.explain import explain
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._cli import cases, contenders, reference
 from jax_sbgemm._cli.cases import Case
 from jax_sbgemm._cli.contenders import JAX_PEERS, OURS, PEERS
-from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 _COLUMNS = ("case", "batch", "floor_us", "route", *OURS, *PEERS, "wrong")
 _COMPILED_TOGETHER = 32

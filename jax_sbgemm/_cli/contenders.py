@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.stages import Compiled
 
 from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._api.timing import Timed
 from jax_sbgemm._cli.cases import Case
 from jax_sbgemm._cli.reference import apply_op
-from jax_sbgemm._cli.timing import Timed
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._routes.choice import ROUTES
 

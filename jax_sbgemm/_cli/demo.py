@@ -12,8 +12,8 @@ from tabulate import tabulate
 from jax_sbgemm._api.accelerate import accelerate
 from jax_sbgemm._api.explain import explain
 from jax_sbgemm._api.gemm import gemm
+from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._cli import bench, cases, reference
-from jax_sbgemm._cli.timing import Timed, time_in_turns
 
 _RACES = ("f32:4", "f64:3", "c64:3", "i32:16")
 

@@ -88,16 +88,22 @@ def with_body(call: Any, closed: Any) -> Any:
     return call.replace(params=call.params | {_BODY[call.primitive.name]: closed})
 
 
-def shardings(jaxpr: Any) -> Iterator[Any]:
-    """Those that inner jits and sharding constraints ask for; some are only placeholders."""
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of inner jaxprs too, each of which is visited once."""
     seen, unvisited = {jaxpr}, [jaxpr]
     while unvisited:
         for equation in unvisited.pop().eqns:
-            yield from equation.params.get("in_shardings", ())
-            yield from equation.params.get("out_shardings", ())
-            yield equation.params.get("sharding")
+            yield equation
             unvisited += (new := set(inner_jaxprs(equation)) - seen)
             seen |= new
+
+
+def shardings(jaxpr: Any) -> Iterator[Any]:
+    """Those that inner jits and sharding constraints ask for; some are only placeholders."""
+    for equation in all_equations(jaxpr):
+        yield from equation.params.get("in_shardings", ())
+        yield from equation.params.get("out_shardings", ())
+        yield equation.params.get("sharding")
 
 
 def is_plain(equation: Any, known: Sequence[str]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, tags
+from jax_sbgemm._compat import jaxprs, sources, tags
 from jax_sbgemm._primitive import gemm_p
 
 # Nested calls can hold exponentially many equations, so a longer body stays a call.
@@ -57,8 +57,7 @@ class Flattener:
                 renamed |= {each: core.Var(each.aval) for each in inner.outvars}
                 invars = _substituted(inner.invars, renamed)
                 outvars = [renamed[each] for each in inner.outvars]
-                names = call.source_info.name_stack + inner.source_info.name_stack
-                source = inner.source_info.replace(name_stack=names)
+                source = sources.inlined_source(inner, call)
                 equations.append(inner.replace(invars=invars, outvars=outvars, source_info=source))
             results = _substituted(body.outvars, renamed)
             results_of_calls.update(zip(call.outvars, results, strict=True))

@@ -16,7 +16,8 @@ from oracle import operands
 from reader import ROOT
 
 import jax_sbgemm as sb
-from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites, timing
+from jax_sbgemm._api import timing
+from jax_sbgemm._cli import bench, cases, contenders, demo, reference, suites
 from jax_sbgemm._cli.main import main
 
 pytestmark = pytest.mark.slow

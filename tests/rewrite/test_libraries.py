@@ -108,6 +108,8 @@ def test_a_flax_nnx_module_keeps_its_state():
     model = Counting()
     np.testing.assert_allclose(sb.accelerate(model)(VECTORS), model(VECTORS), rtol=1e-12)
     nnx.jit(lambda model, x: sb.accelerate(model)(x))(model, VECTORS)
+    assert len(sb.explain(sb.accelerate(model))(VECTORS)) == 1
+    assert sb.compare(model)(VECTORS).largest_difference < 1e-12
     assert model.calls[...] == 3
 
     graph, state = nnx.split(model)
