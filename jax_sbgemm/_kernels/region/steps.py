@@ -67,10 +67,8 @@ def _branching_select(
 ) -> Value:
     """`case` runs the steps of the operand in that place."""
     (result,), code, places = step.results, team.code, range(1, len(step.operands))
-    index, shares = (
-        case_of(team.read(which, team.everywhere(0)), len(places)),
-        team.share_out(result, is_product=True),
-    )
+    index = case_of(team.read(which, team.everywhere(0)), len(places))
+    shares = team.share_out(result, is_product=True)
 
     def chosen(place: int, is_it: Scalar, _: Scalar | None, others: list[Scalar]) -> list[Scalar]:
         value, pairs = case(place), zip(shares, others, strict=True)

@@ -189,14 +189,10 @@ class Team:
         return value
 
     def copied(self, value: Value) -> Value:
-        """In a buffer of its own."""
-        shares = self.last_shares(value.type)
+        """In a buffer of its own, shared out like the last of its shape, which may be at hand."""
+        shares = self._shares.get((value.table.size, _columns(value.shape)))
+        shares = shares or self.share_out(value.type)
         return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
-
-    def last_shares(self, result: ArrayType) -> list[Share]:
-        """Those of the last value of its shape, whose elements may be at hand."""
-        key = math.prod(result.shape), _columns(result.shape)
-        return self._shares.get(key) or self.share_out(result)
 
     def settled(self, value: Value) -> Value:
         """For a value whose elements will be read more than once."""

@@ -28,12 +28,11 @@ _FEWEST_LANES_TO_DEAL_AGAIN = 16
 def _lu(team: Team, step: Step, a: Value) -> list[Value]:
     (m, n), results = a.shape[-2:], [*map(team.allocate, step.results)]
     is_unrolled = team.lanes <= WARP and max(m, n) <= _LONGEST_UNROLLED_SIDE
+    factor = _unrolled if is_unrolled else _in_loops
     for nth in range(a.table.size // (m * n)):
         lines, positions = _dealt(team, 0, m)
         rows = [[team.read(a, (nth * m + i) * n + j) for j in range(n)] for i in lines]
-        (_unrolled if is_unrolled else _in_loops)(
-            team, _Factors(team, results, nth), rows, positions
-        )
+        factor(team, _Factors(team, results, nth), rows, positions)
     team.barrier()
     return results
 
@@ -49,11 +48,8 @@ class _Factors:
     """Those of one matrix, in shared memory, by positions that are known only at run time."""
 
     def __init__(self, team: Team, results: list[Value], nth: int) -> None:
-        self._team, self._nth, (self._matrices, self._pivots, self._permutation) = (
-            team,
-            nth,
-            results,
-        )
+        self._team, self._nth = team, nth
+        self._matrices, self._pivots, self._permutation = results
         self.m, self.n = self._matrices.shape[-2:]
         self._first = nth * self.m * self.n
         pitch = np.diff(self._matrices.buffer.address(np.array([0, self.n])))[0]
@@ -173,10 +169,8 @@ def _step(
 ) -> list[Scalar]:
     """Stores a row of U and a column of L. What a row holds after its turn as pivot is not used."""
     positions, rows = _parted(carried, count)
-    j, line = (
-        counter + team.code.constant(first, INDEX),
-        team.vector(len(rows[0]), rows[0][0].dtype),
-    )
+    j = counter + team.code.constant(first, INDEX)
+    line = team.vector(len(rows[0]), rows[0][0].dtype)
     team.barrier()
     swap = swap_rows(team, [row[0] for row in rows], positions, j, factors.m)
     for row, is_pivot in zip(rows, swap.are_pivots, strict=True):
