@@ -18,7 +18,6 @@ SHORT_NAMES = {
 
 
 @functools.cache
-@functools.cache
 def short_name(dtype: np.dtype) -> str:
     return SHORT_NAMES.get(dtype.name, dtype.name)
 

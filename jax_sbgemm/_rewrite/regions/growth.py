@@ -100,9 +100,7 @@ class Growth:
         has_stack = self._stacks.intersection(variables([*equation.invars, *equation.outvars]))
         if has_stack or not (is_free or self._graph.is_constant(nth)):
             return None
-        member = Member.of(
-            self._graph.equations[nth], operation, [object()] * self._rank, self.extents
-        )
+        member = Member.of(equation, operation, [object()] * self._rank, self.extents)
         # A reader may take one of its axes for a part of the batch.
         placements = (
             placement
@@ -163,18 +161,16 @@ class Growth:
         member = Member.of(self._graph.equations[nth], operation, batch, self.extents)
         can_sum = not dtypes.is_half(member.equation.outvars[0].aval.dtype)
         lacks_a_part = any(0 < at.count(None) < self._rank for _, at in member.results)
-        if (
-            None in batch
-            or lacks_a_part
-            or (member.lacks_batch and not (member.is_sum and can_sum))
-        ) or not all(map(_is_divided, member.walk())):
+        loses_batch = lacks_a_part or (member.lacks_batch and not (member.is_sum and can_sum))
+        within = [*member.walk()]
+        if None in batch or loses_batch or not all(map(_is_divided, within)):
             self._obstacles[nth] = "it mixes problems"
         elif operation.stacks and nth != self._seed:
             self._obstacles[nth] = "it is a loop over stacked arrays"
         elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
             # A constant that differs from problem to problem is read from memory.
             self._obstacles[nth] = "regions do not take it"
-        elif not all(map(_is_small, member.walk())):
+        elif not all(map(_is_small, within)):
             self._obstacles[nth] = "its arrays are too large"
         elif not self._agrees(nth, member):
             self._obstacles[nth] = "it takes other axes for the batch"
