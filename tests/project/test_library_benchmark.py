@@ -7,12 +7,13 @@ import time
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from reader import default_settings
 
 from benchmarks.libraries import __main__ as command
-from benchmarks.libraries import measure, ours
+from benchmarks.libraries import measure, ours, plot
 from benchmarks.libraries.program import Program
 from benchmarks.libraries.worker import Worker
 
@@ -73,3 +74,20 @@ def test_our_programs_trace(name):
         f, arguments = program.build(SCALE)
         results = jax.tree.leaves(jax.eval_shape(f, *arguments))
     assert {each.dtype.name for each in results} == {"float64" if program.x64 else "float32"}
+
+
+def test_the_plot_keeps_ties_and_losses_and_refuses_a_wrong_result(tmp_path):
+    image, table = tmp_path / "gains.png", tmp_path / "gains.csv"
+    rows = "win,theirs,8,1,8,0,True", "tie,theirs,1,1,1,0,True", "loss/grad,theirs,1,2,0.5,0,True"
+    table.write_text("\n".join([",".join(command.COLUMNS), *rows, "own,ours,9,1,9,0,True"]))
+    plt.switch_backend("agg")
+    plot.main([str(image), str(table)])
+    axes = plt.gca()
+    plt.close("all")
+    assert [each.get_text() for each in axes.get_yticklabels()] == ["loss, gradient", "tie", "win"]
+    assert [bar.get_x() + bar.get_width() for bar in axes.patches] == [0.5, 1, 8]
+    assert image.exists()
+
+    table.write_text(table.read_text().replace("True", "False", 1))
+    with pytest.raises(SystemExit):
+        plot.main([str(image), str(table)])
