@@ -69,10 +69,10 @@ def plans_of(name):
         for x, port in zip(found.description.operands, region.inputs, strict=True)
     ]
     plans = [
-        plan.make_plan(region, each.lanes, H100, [threads])
+        plan.make_plan(region, each.plan.lanes, H100, [threads])
         for each in search.candidates(region, H100)
         for threads in plan.THREADS
-        if threads >= each.lanes
+        if threads >= each.plan.lanes
     ]
     limit = SLOWEST_TIMED * found.plan.seconds(found.problems, H100)
     return operands, found.problems, [x for x in plans if x.seconds(found.problems, H100) < limit]

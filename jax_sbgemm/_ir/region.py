@@ -13,6 +13,7 @@ import numpy as np
 from jax_sbgemm._ir.formula import ArrayType
 
 FACTORIZATIONS = ("cholesky", "lu", "triangular_solve")
+CHUNK_BYTES = 16  # What one instruction moves at most.
 
 # For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
 Placement = tuple[int | None, ...]
@@ -68,6 +69,7 @@ class Strides(NamedTuple):
 
     problem: tuple[Digit, ...]
     element: tuple[Digit, ...]
+    start: int = 0
 
 
 class Port(NamedTuple):
@@ -79,8 +81,9 @@ class Port(NamedTuple):
     value: int
     type: ArrayType
     strides: Strides | None = None  # None if whole problems follow one another, or it is shared.
-    total: int = 0  # The size of an array that lacks a batch axis, and otherwise 0.
+    total: int = 0  # The size of an array that lacks a batch axis or is sliced, and otherwise 0.
     steps: int = 0
+    is_sliced: bool = False  # Whether the problems are only a part of the array.
 
     @property
     def slices(self) -> int:
@@ -98,6 +101,18 @@ class Port(NamedTuple):
     def is_shared(self) -> bool:
         return bool(self.total) and not self.strides
 
+    @property
+    def chunk(self) -> int:
+        """With strides, the elements that one aligned copy can move. 0 if they are scattered."""
+        if not self.strides or any(x.stride != x.unit for x in self.strides.element):
+            return 0
+        starts = self.strides.start, *(each.stride for each in self.strides.problem)
+        return math.gcd(CHUNK_BYTES // self.type.dtype.itemsize, self.size, self.total, *starts)
+
+    def moved_bytes(self, problems: int) -> int:
+        count = self.total if self.total and not self.is_sliced else self.size * problems
+        return count * self.slices * self.type.dtype.itemsize
+
 
 class Region(NamedTuple):
     inputs: tuple[Port, ...]
@@ -106,8 +121,7 @@ class Region(NamedTuple):
     sums: tuple[Port, ...] = ()  # Results that are added up over the batch.
 
     def moved_bytes(self, problems: int) -> int:
-        ports = self.inputs + self.outputs
-        return sum((x.total or x.size * problems) * x.slices * x.type.dtype.itemsize for x in ports)
+        return sum(port.moved_bytes(problems) for port in self.inputs + self.outputs)
 
     @property
     def types(self) -> list[ArrayType]:

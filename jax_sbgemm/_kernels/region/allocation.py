@@ -4,10 +4,10 @@ import itertools
 import math
 
 from jax_sbgemm._ir import round_up
+from jax_sbgemm._ir.region import CHUNK_BYTES
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._kernels.region.code import READS, WRITES, Buffer, Kind, Scalar, count_words
 from jax_sbgemm._kernels.region.emitter import Emitted
-from jax_sbgemm._kernels.region.team import CHUNK_BYTES
 
 
 def without_idle_barriers(lines: list[Scalar]) -> list[Scalar]:

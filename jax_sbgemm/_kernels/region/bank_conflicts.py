@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jax_sbgemm._ir.region import CHUNK_BYTES
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, WARP, wavefronts_of_access
 from jax_sbgemm._kernels.region.code import Buffer, Kind, Scalar
-from jax_sbgemm._kernels.region.team import CHUNK_BYTES
 
 # For each kind of access, by its lanes' elements and its width in elements: how many there are.
 Accesses = collections.Counter[tuple[tuple[int, ...], int]]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_sbgemm._ir import dtypes
+from jax_sbgemm._kernels.region.constants import MULTIPLY, NEGATE, PLUS_PRODUCT, are_real, evaluate
 
 BOOL, INDEX, WORD = np.dtype(bool), np.dtype(np.int32), np.dtype(np.uint32)
 # No kernel is this long, so writing it out can stop.
@@ -148,12 +149,14 @@ class Code:
         """A pure function of its operands. `cost` is in instructions."""
         key = form, dtype, operands
         if (scalar := self._numbered.get(key)) is None:
-            scalar = self._numbered[key] = self._append(form, dtype, operands, cost)
+            scalar = self._simplified(*key) or self._append(form, dtype, operands, cost)
+            self._numbered[key] = scalar
         return scalar
 
     def constant(self, value: Any, dtype: np.dtype) -> Scalar:
         """It is spelled as its bits."""
-        array = np.asarray(value).astype(dtype)
+        with np.errstate(over="ignore"):
+            array = np.asarray(value).astype(dtype)
         parts = array.reshape(1).view(f"u{dtype.itemsize // (1 + dtypes.is_complex(dtype))}")
         bits = ", ".join(f"{part:#x}" for part in parts.tolist())
         scalar = self.apply(f"op::from_bits<{dtypes.short_name(dtype)}>({bits})", dtype, cost=0)
@@ -236,6 +239,24 @@ class Code:
             # A variable that only the next step reads shows after its assignment was passed.
             if all(each in needed for each in assignments if each.operands[0] in needed):
                 return [line for line in self.lines if line in needed]
+
+    def _simplified(self, form: str, dtype: np.dtype, operands: Sequence[Scalar]) -> Scalar | None:
+        """Only by rules that hold for NaN and for signed zeros. So `0 * x` stays."""
+        values = [each.constant for each in operands]
+        if form == NEGATE and operands[0].form == NEGATE:
+            return operands[0].operands[0]
+        if values.count(None) == len(values) or not are_real([x.dtype for x in operands]):
+            return None
+        if None not in values and (value := evaluate(form, values)) is not None:
+            return self.constant(value, dtype)
+        if form in (MULTIPLY, PLUS_PRODUCT):
+            *total, x, y = operands
+            if y.constant is None:
+                x, y = y, x
+            if y.constant in (1, -1):
+                term = x if y.constant == 1 else self.apply(NEGATE, dtype, x, cost=0)
+                return total[0] + term if total else term
+        return None
 
     def _append(self, form: str, dtype: np.dtype, *fields: Any) -> Scalar:
         if len(self.lines) == MOST_LINES:

@@ -1,8 +1,10 @@
 """A region as a kernel with so many lanes to a problem: its source, its launch and its time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -12,13 +14,16 @@ from jax_sbgemm._ir.region import Port, Region
 from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, occupancy
 from jax_sbgemm._kernels.plan import Launch, call_kernel
 from jax_sbgemm._kernels.region import allocation, cost
+from jax_sbgemm._kernels.region.code import Buffer
 from jax_sbgemm._kernels.region.cost import Work
-from jax_sbgemm._kernels.region.emitter import emit
+from jax_sbgemm._kernels.region.emitter import Emitted, emit
 from jax_sbgemm._kernels.region.stub import write_stub
 
 _MOST_BLOCKS = 32  # On an SM.
 THREADS = (32, 64, 128, 256)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
+# By our count, which is up to a tenth above the compiler's, as that reorders the code.
+_REGISTERS_THAT_FIT = 280
 _AT_FLOOR = 1.04  # An estimate, over the memory floor.
 # Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
@@ -103,23 +108,67 @@ def _shape(port: Port, rows: int) -> tuple[int, ...]:
     return (_row_size(port),) if port.total else (rows, _row_size(port))
 
 
+class Draft(NamedTuple):
+    """A plan that still lacks its stub, which takes a while to write."""
+
+    plan: RegionPlan
+    emitted: Emitted
+    offsets: dict[Buffer, int]
+
+    def seconds(self, gpu: Gpu) -> float:
+        return self.plan.seconds(LARGE_BATCH, gpu)
+
+    def finished(self, gpu: Gpu) -> RegionPlan:
+        plan, region = self.plan, self.plan.region
+        floor = region.moved_bytes(LARGE_BATCH) / gpu.bandwidth
+        stub = write_stub(
+            region,
+            self.emitted,
+            self.offsets,
+            is_at_floor=self.seconds(gpu) < _AT_FLOOR * floor,
+            axes=2 + len(fixed_sizes(region)),
+            lanes=plan.lanes,
+            threads=plan.threads,
+            blocks=max(plan.occupancy(gpu), 1),
+        )
+        return replace(plan, stub=stub)
+
+
 def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
+    return draft(region, lanes, gpu, threads).finished(gpu)
+
+
+def draft(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> Draft:
     """With the size of block that is estimated fastest."""
     for most_kept in _amounts_to_keep(region, lanes):
-        emitted = emit(region, lanes, most_kept)
-        emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
-        work = cost.count_work(region, emitted, lanes)
-        if work.registers <= MOST_REGISTERS:
+        emitted, work = _written(_without_strides(region), lanes, most_kept)
+        if work.registers <= _REGISTERS_THAT_FIT:
             break
+    work = cost.with_strides(work, region)
     places = {x: allocation.place_buffers(emitted, x // lanes) for x in threads if x >= lanes}
-    plans = (RegionPlan(region, lanes, x, size, work) for x, (_, size) in places.items())
-    plan = min(plans, key=lambda each: each.seconds(LARGE_BATCH, gpu))
-    numbers = {"lanes": lanes, "threads": plan.threads, "blocks": max(plan.occupancy(gpu), 1)}
-    offsets, axes = places[plan.threads][0], 2 + len(fixed_sizes(region))
-    floor = region.moved_bytes(LARGE_BATCH) / gpu.bandwidth
-    is_at_floor = plan.seconds(LARGE_BATCH, gpu) < _AT_FLOOR * floor
-    stub = write_stub(region, emitted, offsets, is_at_floor, axes=axes, **numbers)
-    return replace(plan, stub=stub)
+    drafts = (
+        Draft(RegionPlan(region, lanes, count, size, work), emitted, offsets)
+        for count, (offsets, size) in places.items()
+    )
+    return min(drafts, key=lambda each: each.seconds(gpu))
+
+
+@functools.lru_cache(maxsize=16)
+def _written(region: Region, lanes: int, most_kept: float) -> tuple[Emitted, Work]:
+    emitted = emit(region, lanes, most_kept)
+    emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
+    return emitted, cost.count_work(region, emitted, lanes)
+
+
+def _without_strides(region: Region) -> Region:
+    """The levels of an associative scan differ only in them, and so share their code."""
+
+    def plain(port: Port) -> Port:
+        return Port(port.value, port.type, total=port.total * port.is_shared, steps=port.steps)
+
+    return region._replace(
+        inputs=(*map(plain, region.inputs),), outputs=(*map(plain, region.outputs),)
+    )
 
 
 def _amounts_to_keep(region: Region, lanes: int) -> list[float]:

@@ -9,7 +9,8 @@ struct Port {
   int buffer, offset;
   int size, row, pitch;  // Of one problem.
   int stride;            // From one problem to the next, or 0 if they share the array.
-  i64 total;             // Of an array that lacks a batch axis, and otherwise 0.
+  i64 total;             // Of an array that lacks a batch axis or is sliced, and otherwise 0.
+  int chunk;             // With strides, what one aligned copy can move. 0 if they scatter a problem.
   bool is_cached;        // Whether its copies pass through the L1 cache.
 };
 
@@ -24,10 +25,10 @@ struct Digits {
   static INLINE i64 of(u32 number) { return (Parts::of(number) + ... + 0); }
 };
 
-template <class Problem, class Element>
+template <i64 Start, class Problem, class Element>
 struct Strided {
   static INLINE i64 of(i64 problem, int element, int) {
-    return Problem::of(problem) + Element::of(element);
+    return Start + Problem::of(problem) + Element::of(element);
   }
 };
 
@@ -131,7 +132,8 @@ struct Group {
     constexpr Port port = Array::port;
     constexpr bool is_shared = port.stride == 0;
     constexpr int count = port.size * (is_shared ? 1 : teams);
-    constexpr int widest = least<int>(16 / sizeof(T), power_of_two_in(count));
+    constexpr int widest =
+        port.chunk ? port.chunk : least<int>(16 / sizeof(T), power_of_two_in(count));
     constexpr int width = widest * sizeof(T) < 4 ? 1 : widest;
     T* shared = buffer<T>(port.offset, 0);
     T* global = static_cast<T*>(arguments.buffer[port.buffer].data);
@@ -154,6 +156,12 @@ struct Group {
           const int to = repeats ? place<Array>(done) + place<Array>(own) : place<Array>(at);
           move.template operator()<width>(shared + to, global + done);
         }
+      }
+    } else if (port.chunk && is_aligned && is_full) {
+#pragma unroll 4
+      for (u32 at = thread_index() * width; at < count; at += Threads * width) {
+        const i64 from = Array::Strides::of(first + at / port.size, at % port.size, port.size);
+        move.template operator()<width>(shared + place<Array>(at), global + from);
       }
     } else if (is_shared) {
 #pragma unroll 1

@@ -9,7 +9,7 @@ from jax_sbgemm import _cache
 from jax_sbgemm._ir import ArrayType, Gpu, dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS, Loop, Region
 from jax_sbgemm._kernels.region.code import TooLong
-from jax_sbgemm._kernels.region.plan import LARGE_BATCH, RegionPlan, fixed_sizes, make_plan
+from jax_sbgemm._kernels.region.plan import Draft, RegionPlan, draft, fixed_sizes
 
 LANES = (1, 2, 4, 8, 16, 32, 64)
 # A kernel's parameter has room for so many words.
@@ -24,11 +24,11 @@ _MOST_CANDIDATES = 4
 @_cache.remembered
 def best_plan(region: Region, gpu: Gpu) -> RegionPlan | None:
     """None if the region is too large for one kernel."""
-    plans = candidates(region, gpu)
-    return min(plans, key=lambda plan: plan.seconds(LARGE_BATCH, gpu), default=None)
+    best = min(candidates(region, gpu), key=lambda each: each.seconds(gpu), default=None)
+    return best.finished(gpu) if best else None
 
 
-def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
+def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
     buffers, axes = len(region.inputs + region.outputs + region.sums), 2 + len(fixed_sizes(region))
     # The handler counts the problems in an array that has them all.
     is_counted = any(not port.total for port in region.inputs + region.outputs)
@@ -40,21 +40,27 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[RegionPlan]:
     fewest = max(terms / _MOST_INSTRUCTIONS, largest / _MOST_BYTES_OF_A_LANE)
     longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
-    for lanes in suitable[:_MOST_CANDIDATES]:
-        with contextlib.suppress(TooLong):
-            plan = make_plan(region, lanes, gpu)
-            is_short = plan.work.length <= _MOST_INSTRUCTIONS
-            if is_short and plan.work.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
-                yield plan
+    # Fewer lanes have longer code, so the first that is too long ends the search.
+    with contextlib.suppress(TooLong):
+        for lanes in reversed(suitable[:_MOST_CANDIDATES]):
+            plan = (candidate := draft(region, lanes, gpu)).plan
+            if plan.work.length > _MOST_INSTRUCTIONS:
+                break
+            if plan.work.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
+                yield candidate
 
 
 def count_terms(owner: Region | Loop) -> float:
     """Roughly, the real multiply-adds of one problem's products and factorizations.
 
-    A loop's count once.
+    A loop's count once, and those of constants not at all.
     """
     types, total = owner.types, sum(map(count_terms, _loops(owner)))
+    is_constant = [False] * (len(types) - sum(len(step.results) for step in owner.steps))
     for step in owner.steps:
+        is_constant += [all(is_constant[each] for each in step.operands)] * len(step.results)
+        if is_constant[-1]:
+            continue
         first, *_ = shapes = [types[each].shape for each in step.operands] or [()]
         result = step.results[0]
         if step.name == "product":

@@ -68,6 +68,8 @@ def _branching_select(
     """`case` runs the steps of the operand in that place."""
     (result,), code, places = step.results, team.code, range(1, len(step.operands))
     index = case_of(team.read(which, team.everywhere(0)), len(places))
+    if index.constant is not None:
+        return case(1 + index.constant)
     shares = team.share_out(result, is_product=True)
 
     def chosen(place: int, is_it: Scalar, _: Scalar | None, others: list[Scalar]) -> list[Scalar]:

@@ -82,7 +82,8 @@ def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int, is_at_f
         is_at_floor and buffer.stride > port.size and piece < LINE_BYTES
     )
     if port.strides:
-        strides = "Strided<{}, {}>".format(*map(_digits, port.strides))
+        problem, element, start = port.strides
+        strides = f"Strided<{start}, {_digits(problem)}, {_digits(element)}>"
     else:
         strides = "Common" if port.is_shared and buffer.stride else "Packed"
     return (
@@ -90,7 +91,7 @@ def _array(name: str, nth: int, port: Port, buffer: Buffer, offset: int, is_at_f
         f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
         f".offset = {offset}, .size = {port.size}, .row = {buffer.row}, "
         f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {port.total}, "
-        f".is_cached = {int(is_cached)}}}; }};"
+        f".chunk = {port.chunk}, .is_cached = {int(is_cached)}}}; }};"
     )
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_sbgemm._ir import ArrayType, ceil_divide, round_up
+from jax_sbgemm._ir.region import CHUNK_BYTES
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._kernels.region.code import (
     BOOL,
@@ -25,8 +26,6 @@ from jax_sbgemm._kernels.region.code import (
     count_words,
 )
 from jax_sbgemm._kernels.region.lanes import per_lane
-
-CHUNK_BYTES = 16  # What one instruction moves at most.
 
 
 @dataclass(eq=False)

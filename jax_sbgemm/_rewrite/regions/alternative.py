@@ -19,6 +19,8 @@ from jax_sbgemm._rewrite.regions.growth import VIEWS, Members
 def is_seed(graph: Graph, nth: int) -> bool:
     """Whether it is a launch of its own, unlike a product with a vector, which XLA fuses."""
     operation = graph.operation(nth)
+    if graph.is_constant(nth):
+        return False
     if operation and operation.name == "product":
         return min(find_geometry(types(formula_of(graph.equations[nth]))).mnk) > 1
     if operation and operation.body:

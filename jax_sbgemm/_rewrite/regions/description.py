@@ -1,18 +1,16 @@
 """Describes a region's equations as the steps of one problem."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
-from jax_sbgemm._ir.region import Digit, Loop, Placement, Port, Region, Step, Strides
-from jax_sbgemm._rewrite.regions.graph import Graph, Member, is_packed
+from jax_sbgemm._ir.region import Loop, Placement, Port, Region, Step
+from jax_sbgemm._rewrite.regions.graph import Graph, Member
 from jax_sbgemm._rewrite.regions.growth import Members
-
-Placed = tuple[Any, Placement]  # An array, with where its batch axes are.
+from jax_sbgemm._rewrite.regions.ports import Placed, in_place, port_of
 
 
 class Description(NamedTuple):
@@ -22,8 +20,11 @@ class Description(NamedTuple):
     placements: tuple[Placement, ...]  # Of the operands, and then of the results.
 
 
-def describe(graph: Graph, members: Members, copies: Members) -> Description:
-    """Nothing outside reads what `copies` make in here."""
+def describe(graph: Graph, members: Members, copies: Members, may_slice: bool) -> Description:
+    """Nothing outside reads what `copies` make in here.
+
+    `may_slice` lets it read a slice along the batch in place.
+    """
     everything = [x for _, x in sorted((_with_sums_merged(graph, members) | copies).items())]
     made = {each for member in everything for each in member.results}
     inputs = {
@@ -42,16 +43,20 @@ def describe(graph: Graph, members: Members, copies: Members) -> Description:
             is_read = not members.keys() >= set(graph.readers[each[0]])
             if is_read or each[0] in member.operation.stacks:
                 (sums if member.is_sum else outputs)[each] = member
+    written = tuple(port_of(steps.value_of(*x), it, x) for x, it in outputs.items())
+    read = [(port_of(steps.value_of(*x), it, x), x[0]) for x, it in inputs.items()]
+    # A kernel counts its problems in an array that has a row for each.
+    if may_slice and any(not each.total for each in written):
+        pairs = zip(read, inputs.items(), strict=True)
+        read = [in_place(graph, port, it, x) for (port, _), (x, it) in pairs]
     region = Region(
-        inputs=tuple(_port(steps.value_of(*x), it, x) for x, it in inputs.items()),
+        inputs=tuple(port for port, _ in read),
         steps=tuple(steps.first_results),
-        outputs=tuple(_port(steps.value_of(*x), it, x) for x, it in outputs.items()),
+        outputs=written,
         sums=tuple(Port(steps.value_of(*x), it.type_of(*x)) for x, it in sums.items()),
     )
     placements = tuple(at for _, at in (*inputs, *outputs, *sums))
-    return Description(
-        region, [x for x, _ in inputs], [x for x, _ in (*outputs, *sums)], placements
-    )
+    return Description(region, [x for _, x in read], [x for x, _ in (*outputs, *sums)], placements)
 
 
 class _Steps:
@@ -136,22 +141,3 @@ def _with_sums_merged(graph: Graph, members: Members) -> Members:
             )
             del merged[makers[0]]
     return merged
-
-
-def _port(value: int, member: Member, array: Placed) -> Port:
-    (aval, placement), own, batch = member.on_chip(*array), member.type_of(*array), member.extents
-    shape, steps = aval.shape, array[0].aval.shape[0] if array[0] in member.operation.stacks else 0
-    port = Port(value, own, total=math.prod(shape) * (None in placement), steps=int(steps))
-    if is_packed(aval, placement, batch) or all(axis is None for axis in placement):
-        return port
-
-    def digits(extents: Sequence[int], strides: Sequence[int]) -> tuple[Digit, ...]:
-        return tuple(
-            Digit(math.prod(extents[nth + 1 :]), extents[nth], stride)
-            for nth, stride in enumerate(strides)
-            if stride and extents[nth] > 1
-        )
-
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    of_batch = [0 if axis is None else strides[axis] * own.shape[axis] for axis in placement]
-    return port._replace(strides=Strides(digits(batch, of_batch), digits(own.shape, strides)))

@@ -80,7 +80,7 @@ def with_regions(
         if best := max(filter(None, grown), key=lambda x: x.saved_seconds, default=None):
             call = _call(best, seed, gpu)
             found[id(call.params)] = best
-            graph = Graph(flat := _replaced(flat, graph, best.members, call))
+            graph = Graph(flat := _replaced(flat, graph, best.members, call), graph)
     return (without_dead_equations(flat), found) if found else (jaxpr, {})
 
 
@@ -91,7 +91,7 @@ def _grow(
     growth = Growth(graph, seed, batch)
     members, lead = growth.members(), _LEAST_LEAD
     while seed in members:
-        description = describe(graph, members, growth.copies(members))
+        description = describe(graph, members, growth.copies(members), may_slice=not is_split)
         seeds = [nth for nth in members if alternative.is_seed(graph, nth)]
         is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
         apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
@@ -14,6 +15,9 @@ from jax_sbgemm._ir.region import FACTORIZATIONS, Placement
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.regions.axes import Operation
 from jax_sbgemm._rewrite.regions.scans import operation_of
+
+# In elements. Forward derivatives multiply many such real constants, and a kernel folds those.
+_LARGEST_CHEAP_FACTOR = 256
 
 
 class Member(NamedTuple):
@@ -96,10 +100,13 @@ def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
 
 
 class Graph:
-    def __init__(self, jaxpr: core.Jaxpr) -> None:
+    """An `earlier` graph lends what it knows of the equations that are in both."""
+
+    def __init__(self, jaxpr: core.Jaxpr, earlier: "Graph | None" = None) -> None:
         self.equations: Sequence[Any] = jaxpr.eqns
-        made_by = {x: each for each in jaxpr.eqns for x in each.outvars}
-        self.operation = functools.cache(lambda nth: operation_of(self.equations[nth], made_by))
+        self._made_by = {x: each for each in jaxpr.eqns for x in each.outvars}
+        # By an equation's `id`, with the equation, so that no other takes that.
+        self._operations: dict[int, tuple[Any, Operation | None]] = earlier._operations if earlier else {}
         self.makers = {x: nth for nth, each in enumerate(jaxpr.eqns) for x in each.outvars}
         # The jaxpr's caller reads last.
         self.readers: dict[core.Var, list[int]] = defaultdict(list)
@@ -112,12 +119,39 @@ class Graph:
         for nth, each in enumerate(jaxpr.eqns):
             makers = (self.makers.get(x) for x in variables(each.invars))
             operation = self._constants.issuperset(makers) and self.operation(nth)
-            if operation and operation.name not in ("product", "scan", *FACTORIZATIONS):
+            if operation and _is_cheap(each, operation):
                 self._constants.add(nth)
+
+    def operation(self, nth: int) -> Operation | None:
+        equation = self.equations[nth]
+        if id(equation) not in self._operations:
+            self._operations[id(equation)] = equation, operation_of(equation, self._made_by)
+        return self._operations[id(equation)][1]
 
     def is_constant(self, nth: int) -> bool:
         """Whether it is made from literals alone, by cheap steps."""
         return nth in self._constants
+
+    def slice_behind(self, variable: core.Var) -> Any:
+        """The slice that makes it, if XLA writes no more by storing what is sliced. Else None."""
+        maker = self.equations[self.makers[variable]] if variable in self.makers else None
+        if (
+            not maker
+            or maker.primitive is not lax.slice_p
+            or not self.operation(self.makers[variable])
+        ):
+            return None
+        if isinstance(source := maker.invars[0], core.Literal):
+            return None
+        origin = self.operation(self.makers[source]) if source in self.makers else None
+        is_stored = not origin or origin.name in ("product", "scan", *FACTORIZATIONS)
+        readers = (
+            self.equations[x].outvars for x in self.readers[source] if x < len(self.equations)
+        )
+        is_mostly_read = 4 * sum(
+            count_bytes(x) for each in readers for x in each[:1]
+        ) >= 3 * count_bytes(source)
+        return maker if is_stored or is_mostly_read else None
 
     def sizes(self, nth: int) -> dict[Hashable, int]:
         """Of an operation's labels. Where a label's axes differ, the size that divides them all."""
@@ -142,6 +176,13 @@ class Graph:
 
     def readers_of(self, nth: int) -> list[int]:
         return [reader for each in self.equations[nth].outvars for reader in self.readers[each]]
+
+
+def _is_cheap(equation: Any, operation: Operation) -> bool:
+    if operation.name == "product":
+        avals = [each.aval for each in (*equation.invars, *equation.outvars)]
+        return all(x.size <= _LARGEST_CHEAP_FACTOR and x.dtype.kind == "f" for x in avals)
+    return operation.name not in ("scan", *FACTORIZATIONS)
 
 
 def is_packed(aval: Any, placement: Placement, extents: Sequence[int]) -> bool:

@@ -140,6 +140,8 @@ def _select(team: Team, step: Step, *operands: Value) -> Value:
 
 def case_of(which: Scalar, count: int) -> Scalar:
     """The case that a select takes. Its result for an index out of range is unspecified."""
+    if which.constant is not None:
+        return which.code.constant(min(max(which.constant, 0), count - 1), INDEX)
     return which.code.apply(f"op::clamp_index({{}}, {count - 1})", INDEX, which, cost=2)
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_sbgemm._ir import dtypes
+from jax_sbgemm._ir.region import CHUNK_BYTES
 from jax_sbgemm._kernels.region.code import INDEX, Buffer, Scalar
-from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value
+from jax_sbgemm._kernels.region.team import Share, Team, Value
 
 # A loop keeps the code in the instruction cache, but a warp waits for the loads at its top. So it
 # needs this many FMAs in its body, and this many k-tiles.

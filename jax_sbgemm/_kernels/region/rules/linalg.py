@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jax_sbgemm._ir import ArrayType
-from jax_sbgemm._ir.region import Step
+from jax_sbgemm._ir.region import CHUNK_BYTES, Step
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._kernels.region.code import BOOL, INDEX, Scalar, count_words
 from jax_sbgemm._kernels.region.rules.pivots import divisor_of
-from jax_sbgemm._kernels.region.team import CHUNK_BYTES, Share, Team, Value, numbered
+from jax_sbgemm._kernels.region.team import Share, Team, Value, numbered
 
 
 def _cholesky(team: Team, _: Step, a: Value) -> Value:
