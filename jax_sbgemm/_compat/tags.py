@@ -72,7 +72,7 @@ def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
 
     Another library's primitive keeps it, for the dots that its lowering rule may trace.
     """
-    known = _primitives_of_jax().union(ours)
+    known = primitives_of_jax().union(ours)
     contexts = {each: _without_tag(each) for each in {equation.ctx for equation in jaxpr.eqns}}
     equations = [
         x.replace(ctx=contexts[x.ctx]) if x.primitive in known and is_tagged(x) else x
@@ -82,7 +82,7 @@ def untag(jaxpr: Any, *ours: core.Primitive) -> Any:
 
 
 @functools.cache
-def _primitives_of_jax() -> set[core.Primitive]:
+def primitives_of_jax() -> set[core.Primitive]:
     """The public list lacks some, `split` and `shard_map` among them."""
     modules = [each for name, each in sys.modules.copy().items() if name.startswith("jax._src.")]
     values = [value for module in modules for value in vars(module).copy().values()]

@@ -31,18 +31,18 @@ class Flattener:
     def flatten(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
         """With its calls inlined, to any depth."""
         if jaxpr not in self._flattened:
-            is_flat = not any(map(self.inlined, jaxpr.eqns))
-            self._flattened[jaxpr] = None if is_flat else self._inline(jaxpr)
+            bodies = [*map(self.inlined, jaxpr.eqns)]
+            self._flattened[jaxpr] = self._inline(jaxpr, bodies) if any(bodies) else None
         return self._flattened[jaxpr] or jaxpr
 
     def inlined(self, equation: core.JaxprEqn) -> Opened | None:
         opened = self._open(equation)
         return opened if opened and len(self.flatten(opened.body).eqns) <= _LONGEST_BODY else None
 
-    def _inline(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
+    def _inline(self, jaxpr: core.Jaxpr, bodies: Sequence[Opened | None]) -> core.Jaxpr:
         equations, results_of_calls = [], dict[core.Var, Any]()
-        for call in jaxpr.eqns:
-            if not (opened := self.inlined(call)):
+        for call, opened in zip(jaxpr.eqns, bodies, strict=True):
+            if not opened:
                 equations.append(call.replace(invars=_substituted(call.invars, results_of_calls)))
                 continue
             body = self.flatten(opened.body)

@@ -1,13 +1,17 @@
-"""Inlines what a region sees through: calls, linear solves, platform switches and pairs."""
+"""Inlines what a region sees through: calls, linear solves, platform switches and pairs.
+
+Another library's primitive is inlined too, if JAX would lower it by tracing a function.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
-from jax_sbgemm._compat import jaxprs, tags
+from jax_sbgemm._compat import jaxprs, registries, tags
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._primitive import pair, pair_p
 from jax_sbgemm._rewrite.dots import types
@@ -16,6 +20,7 @@ from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
 _LONGEST_SIDE_OF_A_PAIR = 32
+_LARGEST_TABLE = LONGEST_SIDE**2
 
 
 def _open(equation: Any) -> Opened | None:
@@ -24,10 +29,15 @@ def _open(equation: Any) -> Opened | None:
     if equation.primitive is lax.dot_general_p and not all(equation.invars[0].aval.shape):
         # Libraries multiply by an empty matrix for a term that a model lacks.
         result = equation.outvars[0].aval
-        return _traced(equation, lambda: lax.full(result.shape, 0, result.dtype), [])
+        with jax.enable_x64():
+            return _traced(equation, lambda: lax.full(result.shape, 0, result.dtype), [])
     if equation.primitive is pair_p and _is_small_pair(equation):
         apart = functools.partial(pair.take_apart, **equation.params)
-        return _traced(equation, apart, equation.invars)
+        with jax.enable_x64():
+            return _traced(equation, apart, equation.invars)
+    is_foreign = equation.primitive not in tags.primitives_of_jax()
+    if is_foreign and (function := registries.function_behind(equation.primitive)):
+        return _traced(equation, functools.partial(function, **equation.params), equation.invars)
     closed, arguments = jaxprs.what_runs_on_cuda(equation)
     if not closed or not all(map(_is_small_table, closed.consts)):
         return None
@@ -36,10 +46,14 @@ def _open(equation: Any) -> Opened | None:
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
     """`same` gives the equation's results. On a mesh, it may not give their types."""
-    with equation.ctx.manager, jax.enable_x64():
+    with equation.ctx.manager:
         closed = jax.make_jaxpr(same)(*(each.aval for each in operands))
-    fits = closed.out_avals == [each.aval for each in equation.outvars] and not closed.consts
-    return Opened(closed.jaxpr, operands) if fits else None
+    fits = closed.out_avals == [each.aval for each in equation.outvars]
+    are_small = all(isinstance(x.dtype, np.dtype) and x.size <= _LARGEST_TABLE for x in closed.consts)
+    if not fits or not are_small or closed.effects:
+        return None
+    # JAX too would fetch them from their device, to write them into the program.
+    return Opened(closed.jaxpr, operands, jax.device_get(list(closed.consts)))
 
 
 def _is_small_pair(equation: Any) -> bool:
@@ -57,7 +71,7 @@ def _open_in_kernel(equation: Any) -> Opened | None:
 def _is_small_table(constant: Any) -> bool:
     """One on a device stays where it is."""
     is_on_host = hasattr(constant, "__array__") and not isinstance(constant, jax.Array)
-    return is_on_host and constant.size <= LONGEST_SIDE**2
+    return is_on_host and constant.size <= _LARGEST_TABLE
 
 
 flatten = Flattener(_open).flatten
