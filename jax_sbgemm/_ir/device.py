@@ -1,6 +1,7 @@
 """What the planner knows of the machine."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -35,7 +36,7 @@ class Gpu:
     bandwidth: float  # Bytes per second that a copy reaches.
     double_slowdown: int  # How many f32 operations take the time of one in f64.
 
-    @property
+    @cached_property
     def rates(self) -> Rates:
         """Those of the nearest older architecture, less f64 where the driver says it is cut."""
         rates = _RATES[max((each for each in _RATES if each <= self.capability), default=60)]

@@ -13,6 +13,7 @@ from jax_sbgemm._ir.device import Device
 from jax_sbgemm._kernels import compiler, family_of
 from jax_sbgemm._kernels.calibration import COSTS, H100
 from jax_sbgemm._kernels.common.hardware import occupancy
+from jax_sbgemm._kernels.product.ranking import fastest_first
 from jax_sbgemm._kernels.product.search import KERNELS, best_tiling, candidates
 from jax_sbgemm._routes import machine
 
@@ -49,6 +50,20 @@ def test_the_search_finds_a_tiling_that_was_timed_and_is_nearly_the_best(timed):
         regrets.append(times.get(timings.rows_of(expected), np.nan) / min(times.values()))
     assert np.isnan(regrets).mean() < 0.1
     assert np.exp(np.nanmean(np.log(regrets))) < 1.025
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "f32 xmk,xkn->xmn x7000000 m3 n3 k3",
+        "bf16 mk,xkn->xmn x10000 m37 n50 k99 axpy",
+        "c64 xmk,xmn->kn x30000 m9 n20 k14",
+    ],
+)
+def test_the_lazy_ranking_is_that_of_a_sort_which_shares_nothing_between_tilings(case):
+    tilings = list(candidates(*timings.formulas_of(case), H100))
+    expected = sorted(tilings, key=lambda each: replace(each).seconds(H100, rough=True))
+    assert list(fastest_first(tilings, H100)) == expected
 
 
 def test_the_timings_are_written_as_they_were_read(timed, tmp_path):

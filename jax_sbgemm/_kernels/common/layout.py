@@ -35,17 +35,21 @@ class Layout(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return math.prod(dimension.size for dimension in self.dimensions)
+        outer, middle, inner = self.dimensions
+        return outer.size * middle.size * inner.size
 
     @property
     def shared_bytes(self) -> int:
         if self.from_leader:
             return 0
-        elements = max(1, *(dimension.size * dimension.pitch for dimension in self.dimensions))
+        elements = max(1, *[size * pitch for _, size, pitch in self.dimensions])
         return round_up(elements * self.item_bytes + SECTOR_BYTES * self.skewed, LINE_BYTES)
 
     def pitch(self, axis: int) -> int:
-        return sum(dimension.pitch for dimension in self.dimensions if dimension.axis == axis)
+        for dimension in self.dimensions:
+            if dimension.axis == axis:
+                return dimension.pitch
+        return 0
 
     def vector_along(self, axis: int) -> int:
         return self.vector if self.dimensions[2].axis == axis else 1

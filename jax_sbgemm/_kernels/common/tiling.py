@@ -1,11 +1,11 @@
 """A plan that gives each block of the grid a tile. docs/architecture.md has a diagram."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide
 from jax_sbgemm._ir.geometry import Geometry, axis_of_dimension
@@ -19,6 +19,22 @@ _MOST_TILES_TOGETHER = 64
 _MOST_BLOCKS = 2**31 - 1
 _MOST_AXES = 32  # Keeps a kernel's parameter within CUDA's 4 KiB.
 
+_Tiling = TypeVar("_Tiling", bound="Tiling")
+_Fact = TypeVar("_Fact")
+
+
+def once_per_tile(work_out: Callable[[_Tiling], _Fact]) -> Callable[[_Tiling], _Fact]:
+    """For what a tiling's problem, tile and layouts settle. Dozens of its variants will ask."""
+    name = work_out.__qualname__
+
+    @functools.wraps(work_out)
+    def recall(tiling: _Tiling) -> _Fact:
+        if name not in tiling.tile_facts:
+            tiling.tile_facts[name] = work_out(tiling)
+        return tiling.tile_facts[name]
+
+    return recall
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling(Plan):
@@ -28,6 +44,14 @@ class Tiling(Plan):
     threads: int = 0  # Of a block; 0 until the search has chosen.
     blocks_per_sm: int = 1  # The occupancy that the compiler is held to.
     splits: int = 1  # The extent of SPLIT.
+    tile_facts: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def variant(self, **changes: Any) -> Self:
+        """As `replace`, but keeps what is known `once_per_tile`."""
+        assert changes.keys().isdisjoint(("problem", "tile", "layouts"))
+        variant = object.__new__(type(self))
+        vars(variant).update(vars(self), **changes)
+        return variant
 
     @abstractmethod
     def has_fixed_extent(self, axis: int) -> bool:
@@ -64,7 +88,8 @@ class Tiling(Plan):
         extent = self.splits if axis == SPLIT else self.problem.extents[axis]
         return ceil_divide(extent, self.tile_size(axis))
 
-    @cached_property
+    @property
+    @once_per_tile
     def grid_axes(self) -> tuple[int, ...]:
         """The axes that blockIdx runs over, fastest first, in the order of D's strides.
 
@@ -77,7 +102,12 @@ class Tiling(Plan):
 
     @property
     def blocks(self) -> int:
-        return math.prod(map(self.tiles_along, self.grid_axes))
+        return self.result_tiles * (self.splits if SPLIT in self.grid_axes else 1)
+
+    @property
+    @once_per_tile
+    def result_tiles(self) -> int:
+        return math.prod(self.tiles_along(axis) for axis in self.grid_axes if axis != SPLIT)
 
     def stays_in_l1(self, role: str) -> bool:
         """Whether a small buffer is the same along the batch, or else the longest grid axis."""

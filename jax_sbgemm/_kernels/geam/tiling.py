@@ -7,7 +7,6 @@ fills the block.
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from jax_sbgemm._ir import Gpu
 from jax_sbgemm._kernels.calibration import COSTS, GEAM_PATCH_CYCLES
@@ -29,7 +28,7 @@ class GeamTiling(Tiling):
     def has_fixed_extent(self, axis: int) -> bool:
         return not is_open(self.problem, axis)
 
-    @cached_property
+    @property
     def offsets(self) -> dict[str, int]:
         sizes = (layout.shared_bytes for layout in self.layouts.values())
         return dict(zip(self.layouts, itertools.accumulate(sizes, initial=0), strict=False))

@@ -74,10 +74,10 @@ class Pair(Plan):
         registers = max(leader.registers, follower.registers + still_live)
         if not (blocks := occupancy(threads, registers, self.shared_bytes, gpu)):
             return None
-        leader = replace(leader, threads=threads, blocks_per_sm=blocks)
-        follower = replace(follower, threads=threads, blocks_per_sm=blocks)
+        leader = leader.variant(threads=threads, blocks_per_sm=blocks)
+        follower = follower.variant(threads=threads, blocks_per_sm=blocks)
         splits = max(1, count_splits(leader, gpu)) if leader.problem.split else 1
-        return Pair(replace(leader, splits=splits), follower)
+        return Pair(leader.variant(splits=splits), follower)
 
 
 def can_share_tile(leader: ProductPlan, follower: ProductPlan) -> bool:

@@ -5,6 +5,7 @@ Both must stream along one axis of the cotangent, with tiles of one size along i
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import jax
 
@@ -18,6 +19,7 @@ from jax_sbgemm._kernels.plan import Family
 from jax_sbgemm._kernels.product.events import moved_bytes
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 from jax_sbgemm._kernels.product.plan import ProductPlan
+from jax_sbgemm._kernels.product.ranking import fastest_first
 from jax_sbgemm._kernels.product.search import count_splits, problems, run_oriented, tilings_of
 from jax_sbgemm._kernels.product.small import SmallTiling
 
@@ -75,9 +77,9 @@ def _candidates(first: Formula, second: Formula, gpu: Gpu) -> Iterator[Pair]:
 
 def _best_alone(tilings: Iterable[ProductPlan], gpu: Gpu) -> list[ProductPlan]:
     """Those of each engine, since the best alone may not be the best together."""
-    ranked = sorted(tilings, key=lambda each: each.seconds(gpu, rough=True))
-    by_engine = ([each for each in ranked if type(each.engine) is engine] for engine in ENGINES)
-    return [each for own in by_engine for each in own[:_PARTNERS]]
+    listed = list(tilings)
+    by_engine = ([each for each in listed if type(each.engine) is engine] for engine in ENGINES)
+    return [each for own in by_engine for each in islice(fastest_first(own, gpu), _PARTNERS)]
 
 
 def _leaders(formula: Formula, gpu: Gpu) -> Iterator[ProductPlan]:
@@ -96,7 +98,7 @@ def _leaders(formula: Formula, gpu: Gpu) -> Iterator[ProductPlan]:
                 if _stream(tiling)[0] and not problem.split:
                     yield tiling
                 elif _stream(tiling)[0] and tiling.grid_axes == (SPLIT,):
-                    yield replace(tiling, splits=max(1, count_splits(tiling, gpu)))
+                    yield tiling.variant(splits=max(1, count_splits(tiling, gpu)))
 
 
 def _followers(formula: Formula, labels: str, size: int, gpu: Gpu) -> Iterator[ProductPlan]:

@@ -4,7 +4,9 @@ import itertools
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from jax_sbgemm._ir import ceil_divide
 from jax_sbgemm._kernels.calibration import PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR
@@ -20,17 +22,18 @@ _Tiling = TypeVar("_Tiling", bound=ProductTiling)
 def avoid_conflicts(tiling: _Tiling) -> _Tiling:
     known: dict[object, tuple[float, Layout]] = {}
 
-    def padded(engine: Engine) -> tuple[float, _Tiling]:
-        changed, total, layouts = replace(tiling, engine=engine), 0.0, dict(tiling.layouts)
+    def padded(engine: Engine) -> tuple[float, Engine, dict[str, Layout]]:
+        changed, total, layouts = tiling.variant(engine=engine), 0.0, dict(tiling.layouts)
         for role in (role for role in "ABCD" if role in layouts):
             key = role, engine.axes_of(role)
             if key not in known:
                 known[key] = _best_padding(changed, role)
             cost, layouts[role] = known[key]
             total += cost
-        return total, replace(changed, layouts=layouts)
+        return total, engine, layouts
 
-    return min(map(padded, _with_other_runs(tiling)), key=lambda pair: pair[0])[1]
+    _, engine, layouts = min(map(padded, _with_other_runs(tiling)), key=lambda each: each[0])
+    return replace(tiling, engine=engine, layouts=layouts)
 
 
 def _with_other_runs(tiling: ProductTiling) -> list[Engine]:
@@ -54,16 +57,25 @@ def _best_padding(tiling: ProductTiling, role: str) -> tuple[float, Layout]:
     uses *= (tiling.stage_steps if role in "AB" else 1) * share_of_accesses(tiling, role)
     best, least_cost = tiling.layouts[role], math.inf
     fewest = uses * tiling.engine.accesses(role, best)[0]
-    for layout in [best] if best.from_leader else paddings(best):
-        cost = layout.shared_bytes * PADDING_BYTE
-        if role != "D":
-            cost += l2_requests(layout) * PADDING_REQUEST
-            cost += split_sectors(layout) * PADDING_SPLIT_SECTOR
+    for cost, layout in _priced_paddings(best, is_fetched=role != "D"):
         if cost + fewest < least_cost:
             cost += uses * wavefronts(tiling, role, layout)
             if cost < least_cost:
                 best, least_cost = layout, cost
     return least_cost * (tiling.k_tiles if role in "AB" else 1), best
+
+
+@lru_cache(maxsize=256)
+def _priced_paddings(plain: Layout, is_fetched: bool) -> list[tuple[float, Layout]]:
+    """What each costs in room and in traffic, whoever reads it."""
+    priced = []
+    for layout in [plain] if plain.from_leader else paddings(plain):
+        cost = layout.shared_bytes * PADDING_BYTE
+        if is_fetched:
+            cost += l2_requests(layout) * PADDING_REQUEST
+            cost += split_sectors(layout) * PADDING_SPLIT_SECTOR
+        priced.append((cost, layout))
+    return priced
 
 
 def share_of_tasks(tiling: ProductTiling, role: str) -> float:
@@ -76,11 +88,15 @@ def share_of_accesses(tiling: ProductTiling, role: str) -> float:
     """The compiler drops those that lie past the tile for every thread, or that repeat."""
     share = share_of_tasks(tiling, role)
     for axis, layout in tiling.engine.axes_of(role)[role in "AB" :]:
-        size = tiling.tile.merged_size(axis)
-        runs, rest = divmod(size, layout.threads * layout.run)
-        inside = runs * layout.run + min(rest, layout.run)
-        share *= inside / (ceil_divide(size, layout.span) * layout.share)
+        share *= _share_inside(tiling.tile.merged_size(axis), layout)
     return share
+
+
+@lru_cache(maxsize=4096)
+def _share_inside(size: int, layout: ThreadLayout) -> float:
+    runs, rest = divmod(size, layout.threads * layout.run)
+    inside = runs * layout.run + min(rest, layout.run)
+    return inside / (ceil_divide(size, layout.span) * layout.share)
 
 
 def wavefronts(tiling: ProductTiling, role: str, layout: Layout) -> int:
@@ -91,26 +107,23 @@ def wavefronts(tiling: ProductTiling, role: str, layout: Layout) -> int:
     merged = (axis, sizes[axis]) if axis in (first, second) else None
     engine, interleave = tiling.engine, tiling.members_interleave
     lanes = _first_indices(engine, sizes[GROUP], interleave, merged, of_result=second == COLUMN)
-    x, y, z = (layout.pitch(axis) * layout.item_bytes for axis in (first, second, GROUP))
-    addresses = tuple(each[first] * x + each[second] * y + each[GROUP] * z for each in lanes)
-    return count * wavefronts_of_access(addresses, width)
+    pitches = [layout.pitch(x) * (x in (first, second, GROUP)) for x in range(GROUP + 1)]
+    addresses = np.dot(pitches, lanes) * layout.item_bytes
+    return count * wavefronts_of_access(tuple(addresses.tolist()), width)
 
 
 @lru_cache(maxsize=256)
 def _first_indices(
     engine: Engine, group: int, interleave: bool, merged: tuple[int, int] | None, of_result: bool
-) -> list[list[int]]:
+) -> np.ndarray:
     """The first row, column, k and member of each lane of a block's first warp."""
-    lanes = []
-    for lane in range(WARP):
-        member, rank = divmod(lane, engine.threads_per_matrix)
-        if interleave:
-            rank, member = divmod(lane, group)
-        row, column, k = engine.coordinate(rank, of_result)
-        indices = [row * engine.rows.run, column * engine.columns.run, k * engine.k.run]
-        indices.append(member % group)
-        if merged:
-            axis, size = merged
-            indices[GROUP], indices[axis] = divmod(indices[axis], size)
-        lanes.append(indices)
-    return lanes
+    lanes: Any = np.arange(WARP)
+    member, rank = divmod(lanes, engine.threads_per_matrix)
+    if interleave:
+        rank, member = divmod(lanes, group)
+    row, column, k = engine.coordinate(rank, of_result)
+    indices = [row * engine.rows.run, column * engine.columns.run, k * engine.k.run, member % group]
+    if merged:
+        axis, size = merged
+        indices[GROUP], indices[axis] = divmod(indices[axis], size)
+    return np.array(indices)

@@ -30,19 +30,18 @@ class Work(NamedTuple):
 
 def cycles(work: Work, costs: Costs = COSTS) -> float:
     """Those of the scarcest resource, or of the blocks' lifetimes, wave after wave."""
-    instructions, arithmetic, wavefronts, traffic, alone = (
-        sum(each) for each in zip(*(_demands(x, costs) for x in work.products), strict=True)
-    )
+    demands = zip(*[_demands(each, costs) for each in work.products], strict=True)
+    instructions, arithmetic, wavefronts, traffic, alone = map(sum, demands)
     busy = _overlap(costs.sm_overlap, instructions * costs.issue, arithmetic, wavefronts)
     memory = work.memory + costs.straddling * work.straddling
     throughput = _overlap(costs.gpu_overlap, memory, work.blocks * traffic, work.blocks * busy)
 
     # A block waits for its first k-tile. Then it computes, while the others arrive.
     filling = costs.latency + costs.queueing * traffic / work.k_tiles
-    computing = np.maximum(busy, alone) + work.k_tiles * costs.barrier
-    waiting = costs.latency * (work.k_tiles - 1) / np.maximum(work.stages - 1, 1)
+    computing = _larger(busy, alone) + work.k_tiles * costs.barrier
+    waiting = costs.latency * (work.k_tiles - 1) / _larger(work.stages - 1, 1)
     lifetime = filling + _overlap(costs.sm_overlap, computing, waiting)
-    waves = np.maximum(1, work.blocks / work.blocks_per_sm)
+    waves = _larger(1, work.blocks / work.blocks_per_sm)
 
     launches = costs.launch + SECOND_LAUNCH_CYCLES * work.is_split
     running = _overlap(costs.latency_overlap, throughput, waves * lifetime)
@@ -53,14 +52,20 @@ def _demands(block: BlockWork, costs: Costs) -> tuple[float, ...]:
     """Its instructions, then cycles: of arithmetic, shared memory and traffic, and if alone."""
     events = block.events
     instructions, arithmetic, traffic = (
-        sum(price * events[name] for name, price in prices.items())
+        sum([price * events[name] for name, price in prices.items() if name in events])
         for prices in (costs.instructions, costs.arithmetic, costs.traffic)
     )
     instructions += events["instruction"]
-    alone = np.maximum(instructions * costs.lone_issue, arithmetic * costs.lone_arithmetic)
+    alone = _larger(instructions * costs.lone_issue, arithmetic * costs.lone_arithmetic)
     uneven = arithmetic * block.imbalance**costs.imbalance
     return instructions, uneven, events["wavefront"], traffic, alone * block.warp_share
 
 
 def _overlap(order: float, *limits: float) -> float:
-    return sum(limit**order for limit in limits) ** (1 / order)
+    return sum([limit**order for limit in limits]) ** (1 / order)
+
+
+def _larger(x: float, y: float) -> float:
+    """NumPy's own is slow on plain numbers, and so is all that follows from its result."""
+    is_plain = isinstance(x, (int, float)) and isinstance(y, (int, float))
+    return max(x, y) if is_plain else np.maximum(x, y)

@@ -9,39 +9,64 @@ from jax_sbgemm._kernels import calibration
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, SCHEDULERS, SECTOR_BYTES, WARP
 from jax_sbgemm._kernels.common.layout import l2_requests, split_sectors
 from jax_sbgemm._kernels.common.problem import K
+from jax_sbgemm._kernels.common.tiling import once_per_tile
 from jax_sbgemm._kernels.product.bank_conflicts import share_of_accesses, share_of_tasks, wavefronts
 from jax_sbgemm._kernels.product.cost import BlockWork, Work
 from jax_sbgemm._kernels.product.tiling import STREAMED, ProductTiling
+
+# Each kind of work, after the number of times that a block's warps do it.
+_Events = Iterator[tuple[float, dict[str, float]]]
 
 
 def work(tilings: Sequence[ProductTiling], gpu: Gpu, rough: bool) -> Work:
     """Of a launch in which any further tilings take a tile for each k-tile of the first."""
     first, *others = tilings
-    products = [_block_work(each, gpu, rough, first.k_tiles) for each in others]
-    idleness = math.prod(round_up(x.tasks, x.threads) / round_up(x.tasks, WARP) for x in tilings)
+    products = [_block_work(first, _events(first, gpu, rough))]
+    products += (_block_work(each, _events(each, gpu, rough), first.k_tiles) for each in others)
+    return _work(tilings, products, gpu)
+
+
+def copying(tiling: ProductTiling, gpu: Gpu) -> Work:
+    """Of a launch that only copies the tiles, and so takes less time with any engine."""
+    copies = _copies(tiling).items()
+    events = _total((tiling.k_tiles if role in STREAMED else 1, each) for role, each in copies)
+    return _work([tiling], [BlockWork(events, warp_share=0, imbalance=1)], gpu)
+
+
+def _work(tilings: Sequence[ProductTiling], products: Sequence[BlockWork], gpu: Gpu) -> Work:
+    first, *others = tilings
+    idleness = (round_up(x.tasks, x.threads) / round_up(x.tasks, WARP) for x in tilings)
     cycles_a_byte = gpu.clock / gpu.bandwidth
     return Work(
-        (_block_work(first, gpu, rough, 1), *products),
+        tuple(products),
         ceil_divide(first.blocks, gpu.sm_count),
         first.blocks_per_sm,
         first.k_tiles,
         first.stages,
         first.problem.split,
-        idleness if others and first.is_pipelined else 1,
+        math.prod(idleness) if others and first.is_pipelined else 1,
         cycles_a_byte * sum(map(moved_bytes, tilings)),
-        cycles_a_byte * sum(_straddling_bytes(first, role) for role in "AB"),
+        cycles_a_byte * _all_straddling_bytes(first),
     )
 
 
 def moved_bytes(tiling: ProductTiling) -> int:
     """The partial sums of split-K are written and read again."""
+    operands, result = _buffer_bytes(tiling)
+    return operands + result * (2 * tiling.splits if tiling.problem.split else 1)
+
+
+@once_per_tile
+def _buffer_bytes(tiling: ProductTiling) -> tuple[int, int]:
+    """Of the operands that it copies in, and of its result."""
     problem = tiling.problem
-    return sum(
-        buffer.bytes_within(problem.extents)
-        * (2 * tiling.splits if role == "D" and problem.split else 1)
-        for role, buffer in problem.buffers.items()
-        if not tiling.layouts[role].from_leader
-    )
+    copied = {role for role, each in tiling.layouts.items() if not each.from_leader} - {"D"}
+    return problem.tile_bytes(problem.extents, copied), problem.tile_bytes(problem.extents, {"D"})
+
+
+@once_per_tile
+def _all_straddling_bytes(tiling: ProductTiling) -> float:
+    return sum(_straddling_bytes(tiling, role) for role in "AB")
 
 
 def _straddling_bytes(tiling: ProductTiling, role: str) -> float:
@@ -55,24 +80,27 @@ def _straddling_bytes(tiling: ProductTiling, role: str) -> float:
     return whole * min(1, LINE_BYTES / (size * layout.item_bytes))
 
 
-def _block_work(tiling: ProductTiling, gpu: Gpu, rough: bool, repeats: int) -> BlockWork:
-    events: dict[str, float] = defaultdict(float)
-    for times, counts in _events(tiling, gpu, rough):
+def _total(events: _Events, repeats: int = 1) -> dict[str, float]:
+    total: dict[str, float] = defaultdict(float)
+    for times, counts in events:
         for name, count in counts.items():
-            events[name] += repeats * times * count
-    warp_share = ceil_divide(tiling.tasks, tiling.threads) / ceil_divide(tiling.tasks, WARP)
-    warps = ceil_divide(min(tiling.tasks, tiling.threads), WARP)
-    return BlockWork(events, warp_share, round_up(warps, SCHEDULERS) / warps)
+            total[name] += repeats * times * count
+    return total
 
 
-def _events(
-    tiling: ProductTiling, gpu: Gpu, rough: bool
-) -> Iterator[tuple[float, dict[str, float]]]:
-    """Each kind of work, after the number of times that a block's warps do it."""
+def _block_work(tiling: ProductTiling, events: _Events, repeats: int = 1) -> BlockWork:
+    tasks, threads = tiling.tasks, tiling.threads
+    warp_share = ceil_divide(tasks, threads) / ceil_divide(tasks, WARP)
+    warps = ceil_divide(min(tasks, threads), WARP)
+    return BlockWork(_total(events, repeats), warp_share, round_up(warps, SCHEDULERS) / warps)
+
+
+def _events(tiling: ProductTiling, gpu: Gpu, rough: bool) -> _Events:
     engine, layouts, tasks = tiling.engine, tiling.layouts, ceil_divide(tiling.tasks, WARP)
     # The last k-tile stops short of its K, but still copies and waits as a whole one.
     filled = tiling.problem.extents[K] / tiling.tile.sizes[K] / tiling.tiles_along(K)
-    steps = tiling.k_tiles * ceil_divide(tiling.stage_steps, tiling.k_slices) * (1 + filled) / 2
+    k_tiles, copies = tiling.k_tiles, _copies(tiling)
+    steps = k_tiles * ceil_divide(tiling.stage_steps, tiling.k_slices) * (1 + filled) / 2
     lines = engine.rows.share * share_of_tasks(tiling, "A")
     lines += engine.columns.share * share_of_tasks(tiling, "B")
     yield tasks * steps, engine.step_events(tiling.formula, lines * engine.k.share, gpu)
@@ -82,11 +110,11 @@ def _events(
     yield tasks, finish
     yield tasks, {"task": 1, "merged_line": tiling.merged_lines}
     yield tasks * ("C" in layouts), {"addend": finish["result"]}
-    for role, layout in layouts.items():
+    for role in layouts:
         if role in ("A", "B", "C", "D"):
             yield tasks * (steps if role in STREAMED else 1), _accesses(tiling, role, rough)
-        if not layout.from_leader:
-            yield tiling.k_tiles if role in STREAMED else 1, _copy(tiling, role)
+        if role in copies:
+            yield k_tiles if role in STREAMED else 1, copies[role]
 
 
 def _accesses(tiling: ProductTiling, role: str, rough: bool) -> dict[str, float]:
@@ -97,6 +125,11 @@ def _accesses(tiling: ProductTiling, role: str, rough: bool) -> dict[str, float]
     cycles = guess if rough else wavefronts(tiling, role, layout)
     share = share_of_accesses(tiling, role)
     return {"instruction": count * share, "wavefront": cycles * share}
+
+
+@once_per_tile
+def _copies(tiling: ProductTiling) -> dict[str, dict[str, float]]:
+    return {role: _copy(tiling, role) for role, x in tiling.layouts.items() if not x.from_leader}
 
 
 def _copy(tiling: ProductTiling, role: str) -> dict[str, float]:

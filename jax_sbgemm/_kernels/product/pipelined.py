@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Self
 
 from jax_sbgemm._ir import Gpu, ceil_divide, floor_power_of_two, round_up
@@ -38,13 +37,13 @@ class PipelinedTiling(ProductPlan):
             k_slices = floor_power_of_two(min(USUAL_THREADS // self.tasks, self.stage_steps))
             threads = max(USUAL_THREADS, round_up(self.tasks * k_slices, WARP))
             for stages in (2, 3):
-                yield replace(self, threads=threads, k_slices=k_slices, stages=stages)
+                yield self.variant(threads=threads, k_slices=k_slices, stages=stages)
 
     def as_compiled(self, registers: int, shared_bytes: int, gpu: Gpu) -> Self:
         """K is split to fill the GPU. Blocks that do not fit as planned would run alone."""
         waves = ceil_divide(self.blocks, self.blocks_per_sm * gpu.sm_count)
         room = waves * occupancy(self.threads, registers, shared_bytes, gpu) * gpu.sm_count
-        return replace(self, splits=max(1, min(self.splits, room * self.splits // self.blocks)))
+        return self.variant(splits=max(1, min(self.splits, room * self.splits // self.blocks)))
 
 
 def _filled(problem: Problem, rows: int, columns: int, budget: int) -> TileShape:

@@ -20,6 +20,7 @@ from jax_sbgemm._kernels.product import split_k
 from jax_sbgemm._kernels.product.bank_conflicts import avoid_conflicts
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 from jax_sbgemm._kernels.product.plan import ProductPlan
+from jax_sbgemm._kernels.product.ranking import fastest_first
 from jax_sbgemm._kernels.product.small import SmallTiling
 from jax_sbgemm._kernels.product.tile_shapes import has_small_matrices
 
@@ -80,11 +81,13 @@ def finalists(
 ) -> list[ProductPlan]:
     taken: Counter[object] = Counter()
     chosen: list[ProductPlan] = []
-    for tiling in sorted(tilings, key=lambda each: each.seconds(gpu, rough=True)):
+    for tiling in fastest_first(tilings, gpu):
         taken[kind := (type(tiling), tiling.tile)] += 1
-        if taken[kind] <= _FINALISTS_PER_TILE and len(chosen) < count:
+        if taken[kind] <= _FINALISTS_PER_TILE:
             padded = avoid_conflicts(tiling).with_occupancy(gpu)
             chosen.append(padded if padded.blocks_per_sm else tiling)
+        if len(chosen) == count:
+            break
     return chosen
 
 
@@ -96,7 +99,7 @@ def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[P
                     if not problem.split:
                         yield tiling
                     elif (splits := count_splits(tiling, gpu)) > 1:
-                        yield replace(tiling, splits=splits)
+                        yield tiling.variant(splits=splits)
 
 
 def problems(formula: Formula, may_split: bool = True) -> Iterator[Problem]:
@@ -116,13 +119,17 @@ def tilings_of(
     kernel: type[ProductPlan], problem: Problem, tile: TileShape, gpu: Gpu
 ) -> Iterator[ProductPlan]:
     realigned, skewed = (plain_layouts(problem, tile, skew) for skew in (False, True))
-    for engine in engines.candidates(problem, tile, realigned, gpu):
+    options = list(engines.candidates(problem, tile, realigned, gpu))
+    bare = [
+        kernel(problem=problem, tile=tile, layouts=layouts, engine=options[0])
+        for layouts in (realigned, skewed)[: 1 + (skewed != realigned)]
+    ]
+    for engine in options:
         # The tensor cores' loads are narrow anyway, so a skew costs them little.
-        may_skew = engine.on_tensor_cores and skewed != realigned
-        for layouts in (realigned, skewed)[: 1 + may_skew]:
-            bare = kernel(problem=problem, tile=tile, layouts=layouts, engine=engine)
-            sized = (each.with_occupancy(gpu) for each in bare.with_threads())
-            yield from (each for each in sized if each.blocks_per_sm)
+        for tiling in bare if engine.on_tensor_cores else bare[:1]:
+            for threaded in tiling.variant(engine=engine).with_threads():
+                if (sized := threaded.with_occupancy(gpu)).blocks_per_sm:
+                    yield sized
 
 
 def plain_layouts(problem: Problem, tile: TileShape, skew: bool) -> dict[str, Layout]:
@@ -134,7 +141,7 @@ def plain_layouts(problem: Problem, tile: TileShape, skew: bool) -> dict[str, La
 
 def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
     """As many as fill the GPU `waves` times, while each keeps enough k-tiles to fill its stages."""
-    formula, whole = tiling.formula, replace(tiling, splits=1)
+    formula, whole = tiling.formula, tiling.variant(splits=1)
     return min(
         waves * whole.blocks_per_sm * gpu.sm_count // whole.blocks,
         whole.k_tiles // whole.stages,

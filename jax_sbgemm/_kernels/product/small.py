@@ -1,7 +1,6 @@
 """The tilings of small.cuh, whose blocks hold the whole of K."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Self
 
 from jax_sbgemm._ir import ceil_divide, round_up
@@ -26,20 +25,20 @@ class SmallTiling(ProductPlan):
                     yield tile
 
     def with_threads(self) -> Iterator[Self]:
-        large = self.shared_bytes > 1.5 * BLOCK_BYTES
-        passes = ceil_divide(self.tasks, 2 * USUAL_THREADS if large else USUAL_THREADS)
-        threads = max(USUAL_THREADS, round_up(ceil_divide(self.tasks, passes), WARP))
-        yield replace(self, threads=threads)
+        tasks, large = self.tasks, self.shared_bytes > 1.5 * BLOCK_BYTES
+        passes = ceil_divide(tasks, 2 * USUAL_THREADS if large else USUAL_THREADS)
+        threads = max(USUAL_THREADS, round_up(ceil_divide(tasks, passes), WARP))
+        yield self.variant(threads=threads)
         # Fewer warps, in a number that lets each keep its fragments of a shared factor.
         period = min(map(self.engine.period, "AB"))
         fewer = max(1, USUAL_THREADS // period) * period
         if self.engine.on_tensor_cores and fewer != threads and fewer <= 2 * USUAL_THREADS:
-            yield replace(self, threads=fewer)
+            yield self.variant(threads=fewer)
 
     def reuses_fragments(self, role: str) -> bool:
-        shared = role in ("A", "B") and not self.layouts[role].pitch(GROUP)
-        same_lines = not self.members_interleave and self.threads % self.engine.period(role) == 0
-        return shared and same_lines
+        if role not in ("A", "B") or self.layouts[role].pitch(GROUP):
+            return False
+        return not self.members_interleave and self.threads % self.engine.period(role) == 0
 
 
 def _grouped(problem: Problem) -> Iterator[TileShape]:

@@ -4,14 +4,13 @@ A task is one thread's share of one matrix of the tile. A k-tile is one tile eac
 """
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from jax_sbgemm._ir import Formula, Gpu, ceil_divide
 from jax_sbgemm._kernels.common.hardware import occupancy
 from jax_sbgemm._kernels.common.problem import GROUP, NONE, K
-from jax_sbgemm._kernels.common.tiling import Tiling
+from jax_sbgemm._kernels.common.tiling import Tiling, once_per_tile
 from jax_sbgemm._kernels.engines.engine import Engine
 
 STREAMED = ("A", "B", "Weight")  # The roles that come anew with each k-tile.
@@ -40,7 +39,8 @@ class ProductTiling(Tiling):
         geometry, extents = self.problem.geometry, self.problem.extents
         return bool(geometry.batch or geometry.summed) or extents[axis] < max(extents[:3])
 
-    @cached_property
+    @property
+    @once_per_tile
     def loop_axes(self) -> tuple[int, ...]:
         """Those along which a block goes from one k-tile to the next."""
         axes, summed = self.problem.axes, self.problem.geometry.summed
@@ -48,9 +48,14 @@ class ProductTiling(Tiling):
         return tuple(axis for axis in (K, *others) if not self.is_whole(axis))
 
     @property
+    @once_per_tile
+    def all_k_tiles(self) -> int:
+        return math.prod(map(self.tiles_along, self.loop_axes))
+
+    @property
     def k_tiles(self) -> int:
         """How many one block goes through."""
-        return ceil_divide(math.prod(map(self.tiles_along, self.loop_axes)), self.splits)
+        return ceil_divide(self.all_k_tiles, self.splits)
 
     @property
     def steps(self) -> int:
@@ -72,17 +77,24 @@ class ProductTiling(Tiling):
     def tasks(self) -> int:
         return self.separate_members * self.engine.threads_per_matrix * self.k_slices
 
-    @cached_property
+    @property
+    @once_per_tile
+    def has_members_innermost(self) -> bool:
+        return sum(self.layouts[role].pitch(GROUP) == 1 for role in "ABD") >= 2
+
+    @property
     def members_interleave(self) -> bool:
         """Whether neighbouring threads take neighbouring matrices, as they lie in memory."""
-        along_group = sum(self.layouts[role].pitch(GROUP) == 1 for role in "ABD")
-        return along_group >= 2 and self.engine.k.threads == 1 and self.separate_members > 1
+        may = self.has_members_innermost and self.engine.k.threads == 1
+        return may and self.separate_members > 1
 
-    @cached_property
+    @property
+    @once_per_tile
     def stage_bytes(self) -> int:
         return sum(each.shared_bytes for role, each in self.layouts.items() if role in STREAMED)
 
-    @cached_property
+    @property
+    @once_per_tile
     def offsets(self) -> dict[str, int]:
         """The epilogue's tiles follow the one stage, or reuse the memory of a pipeline's."""
         offsets, streamed_end, epilogue_end = {}, 0, 0 if self.is_pipelined else self.stage_bytes
@@ -93,13 +105,19 @@ class ProductTiling(Tiling):
                 offsets[role], epilogue_end = epilogue_end, epilogue_end + layout.shared_bytes
         return offsets
 
-    @cached_property
+    @property
+    @once_per_tile
+    def epilogue_end(self) -> int:
+        return self.offsets["D"] + self.layouts["D"].shared_bytes
+
+    @property
     def shared_bytes(self) -> int:
-        sum_bytes = max(4, self.formula.accumulator.itemsize)
+        tiles = max(self.stages * self.stage_bytes, self.epilogue_end)
+        if self.k_slices == 1:
+            return tiles
         # In sliced-K, half of the threads pass their sums to the others through shared memory.
-        mailbox = self.tasks // 2 * self.engine.sums * sum_bytes * (self.k_slices > 1)
-        epilogue_end = self.offsets["D"] + self.layouts["D"].shared_bytes
-        return max(self.stages * self.stage_bytes, epilogue_end, mailbox)
+        sum_bytes = max(4, self.formula.accumulator.itemsize)
+        return max(tiles, self.tasks // 2 * self.engine.sums * sum_bytes)
 
     @property
     def sum_registers(self) -> int:
@@ -108,13 +126,13 @@ class ProductTiling(Tiling):
     @property
     def registers(self) -> int:
         """An estimate of what a thread needs for its sums, one step's fragments and addresses."""
-        engine, loaded = self.engine, 0
+        engine, loaded, loops = self.engine, 0, self.tasks > self.threads
         for role, lines in ("A", engine.rows), ("B", engine.columns):
             count, width = engine.accesses(role, self.layouts[role])
             step = count * ceil_divide(width, 4)
             same_for_all = lines.threads == 1 and not self.layouts[role].pitch(GROUP)
-            is_reused = self.tasks > self.threads and (same_for_all or self.reuses_fragments(role))
-            hoisted = step * self.steps * is_reused
+            is_reused = loops and (same_for_all or self.reuses_fragments(role))
+            hoisted = step * self.steps if is_reused else 0
             loaded += hoisted if hoisted > _MOST_HOISTED else step
         fragments = engine.fragment_registers(self.formula, loaded, self.is_pipelined)
         # The halves of a c128 take more registers to pair up.
@@ -129,4 +147,4 @@ class ProductTiling(Tiling):
 
     def with_occupancy(self, gpu: Gpu) -> Self:
         blocks = occupancy(self.threads, self.registers, self.shared_bytes, gpu)
-        return replace(self, blocks_per_sm=blocks)
+        return self.variant(blocks_per_sm=blocks)

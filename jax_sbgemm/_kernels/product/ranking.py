@@ -1,0 +1,27 @@
+"""Sorts tilings by their rough estimates, and spares most of them the estimate."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+
+from jax_sbgemm._ir import Gpu
+from jax_sbgemm._kernels.product import cost, events
+from jax_sbgemm._kernels.product.plan import ProductPlan
+
+
+def fastest_first(tilings: Iterable[ProductPlan], gpu: Gpu) -> Iterator[ProductPlan]:
+    """As a stable sort. A tiling queues by the time of its copies, until that puts it in front."""
+    copying: dict[object, float] = {}
+    queue = []
+    for nth, tiling in enumerate(tilings):
+        # Variants of one tile that agree in these copy alike.
+        kind = id(tiling.tile_facts), tiling.blocks_per_sm, tiling.stages, tiling.splits
+        if kind not in copying:
+            copying[kind] = cost.cycles(events.copying(tiling, gpu)) / gpu.clock
+        queue.append((copying[kind], False, nth, tiling))
+    heapq.heapify(queue)
+    while queue:
+        _, is_estimated, nth, tiling = heapq.heappop(queue)
+        if is_estimated:
+            yield tiling
+        else:
+            heapq.heappush(queue, (tiling.seconds(gpu, rough=True), True, nth, tiling))
