@@ -73,34 +73,53 @@ unsigned CountBlocks(const Axes& axes, ffi::Span<const int64_t> block_extents) {
   return static_cast<unsigned>(blocks);
 }
 
+// As `SlicedArgumentsFor`. A kernel without slices takes only the first part of that.
 std::vector<int64_t> PackArguments(const std::vector<ffi::AnyBuffer>& buffers, const Axes& axes) {
   std::vector<int64_t> words;
-  words.reserve(axes.count() + buffers.size() * (1 + axes.count()));
+  words.reserve(axes.count() + buffers.size() * (3 + axes.count()));
   for (size_t axis = 0; axis < axes.count(); ++axis) words.push_back(axes.extent(axis));
   for (size_t buffer = 0; buffer < buffers.size(); ++buffer) {
     words.push_back(reinterpret_cast<int64_t>(buffers[buffer].untyped_data()));
     for (size_t axis = 0; axis < axes.count(); ++axis) words.push_back(axes.stride(buffer, axis));
   }
+  for (size_t buffer = 0; buffer < buffers.size(); ++buffer) {
+    words.push_back(axes.start(buffer));
+    words.push_back(buffers[buffer].element_count());
+  }
   return words;
+}
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  auto found = attributes.get<T>(name);
+  Expect(found.has_value(), "an attribute is missing, or of the wrong type");
+  return *found;
 }
 
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       ffi::Dictionary attributes) {
   return ReportErrors([&] {
-    auto digest = attributes.get<std::string_view>("digest");
-    auto cubin = attributes.get<std::string_view>("cubin");
-    auto shared_bytes = attributes.get<int32_t>("shared_bytes");
-    Expect(digest.has_value() && cubin.has_value() && shared_bytes.has_value(), "no kernel");
-    Load(ScopedContext(stream).get(), *digest, *cubin, *shared_bytes);
+    auto digest = Attribute<std::string_view>(attributes, "digest");
+    auto cubin = Attribute<std::string_view>(attributes, "cubin");
+    auto shared_bytes = Attribute<int32_t>(attributes, "shared_bytes");
+    Load(ScopedContext(stream).get(), digest, cubin, shared_bytes);
   });
 }
 
 ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view digest, std::string_view cubin, int32_t threads,
-                   int32_t shared_bytes, ffi::Span<const int32_t> axis_of_dimension,
-                   ffi::Span<const int32_t> item_sizes, ffi::Span<const int64_t> fixed_extents,
-                   ffi::Span<const int64_t> block_extents) {
+                   ffi::Dictionary attributes) {
   return ReportErrors([&] {
+    auto digest = Attribute<std::string_view>(attributes, "digest");
+    auto cubin = Attribute<std::string_view>(attributes, "cubin");
+    auto threads = Attribute<int32_t>(attributes, "threads");
+    auto shared_bytes = Attribute<int32_t>(attributes, "shared_bytes");
+    auto axis_of_dimension = Attribute<ffi::Span<const int32_t>>(attributes, "axis_of_dimension");
+    auto item_sizes = Attribute<ffi::Span<const int32_t>>(attributes, "item_sizes");
+    auto fixed_extents = Attribute<ffi::Span<const int64_t>>(attributes, "fixed_extents");
+    auto block_extents = Attribute<ffi::Span<const int64_t>>(attributes, "block_extents");
+    ffi::Span<const int64_t> slices;
+    if (attributes.contains("slices")) slices = Attribute<decltype(slices)>(attributes, "slices");
+
     std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
     for (size_t index = 0; index < results.size(); ++index) {
       auto result = results.get<ffi::AnyBuffer>(index);
@@ -108,7 +127,7 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
       for (const ffi::AnyBuffer& earlier : buffers) ExpectApart(**result, earlier);
       buffers.push_back(**result);
     }
-    Axes axes(buffers, axis_of_dimension, fixed_extents.size());
+    Axes axes(buffers, axis_of_dimension, fixed_extents.size(), slices);
     CheckBuffers(buffers, axes, item_sizes, fixed_extents);
     unsigned blocks = CountBlocks(axes, block_extents);
     if (blocks == 0) return;
@@ -132,19 +151,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(SbgemmKernelInitialize, Initialize,
                                   .RemainingRets()
                                   .Attrs());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SbgemmKernelExecute, Execute,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::PlatformStream<Stream>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("digest")
-                                  .Attr<std::string_view>("cubin")
-                                  .Attr<int32_t>("threads")
-                                  .Attr<int32_t>("shared_bytes")
-                                  .Attr<ffi::Span<const int32_t>>("axis_of_dimension")
-                                  .Attr<ffi::Span<const int32_t>>("item_sizes")
-                                  .Attr<ffi::Span<const int64_t>>("fixed_extents")
-                                  .Attr<ffi::Span<const int64_t>>("block_extents"),
-                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SbgemmKernelExecute, Execute,
+    ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>().RemainingArgs().RemainingRets().Attrs(),
+    {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace sbgemm

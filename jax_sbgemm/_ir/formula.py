@@ -20,6 +20,13 @@ class ArrayType(NamedTuple):
     dtype: np.dtype
 
 
+class Slice(NamedTuple):
+    label: str
+    start: int
+    step: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Operand:
     value: Any  # Anything with a shape and a dtype; None in the primitive's parameter.
@@ -27,10 +34,38 @@ class Operand:
     conjugate: bool = False
     nonzero: bool = False  # A scalar known to need no zero rule.
     real: bool = False  # A scalar known to have no imaginary part, whatever its type.
+    # Of the value, if the operand is only a part of it. They come with lowering, so no rule of
+    # differentiation, batching or sharding meets them.
+    slices: tuple[Slice, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not self.slices:
+            return self.value.shape
+        return tuple(each.size for each in self.all_slices)
+
+    @property
+    def all_slices(self) -> list[Slice]:
+        """One for each label."""
+        given = {each.label: each for each in self.slices}
+        sizes = zip(self.labels, self.value.shape, strict=True)
+        return [given.get(label, Slice(label, 0, 1, size)) for label, size in sizes]
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.value.shape) * self.value.dtype.itemsize
+        return math.prod(self.shape) * self.value.dtype.itemsize
+
+    @property
+    def start(self) -> int:
+        """Its first element's place in the value."""
+        return sum(each.start * self._stride_of_value(each.label) for each in self.slices)
+
+    def stride(self, label: str) -> int:
+        step = math.prod(each.step for each in self.slices if each.label == label)
+        return step * self._stride_of_value(label)
+
+    def _stride_of_value(self, label: str) -> int:
+        return math.prod(self.value.shape[self.labels.index(label) + 1 :])
 
     def conjugated(self) -> Self:
         return replace(self, conjugate=not self.conjugate)
@@ -69,7 +104,8 @@ class Formula:
 
     def __repr__(self) -> str:
         def show(operand: Operand) -> str:
-            return f"{'conj' * operand.conjugate}[{operand.labels}]"
+            slices = "".join(f", {x.label} from {x.start} by {x.step}" for x in operand.slices)
+            return f"{'conj' * operand.conjugate}[{operand.labels}{slices}]"
 
         terms = " + ".join("*".join(map(show, term.operands)) for term in self.terms)
         return f"[{self.labels}] = {terms}, precision={self.precision}, route={self.route}"
@@ -80,7 +116,7 @@ class Formula:
 
     @property
     def sizes(self) -> dict[str, int]:
-        axes = (zip(operand.labels, operand.value.shape, strict=True) for operand in self.operands)
+        axes = (zip(operand.labels, operand.shape, strict=True) for operand in self.operands)
         return dict(itertools.chain.from_iterable(axes))
 
     @property
@@ -159,6 +195,13 @@ class Formula:
         """The hashable form that the planner takes."""
         values = (operand.value for operand in self.operands) if values is None else values
         return self.with_values(ArrayType(value.shape, value.dtype) for value in values)
+
+    def with_slices_copied(self) -> Self:
+        """A formula of types, as the routes see it that read no slice in place."""
+        return self.with_operands(
+            replace(each, value=ArrayType(each.shape, each.value.dtype), slices=())
+            for each in self.operands
+        )
 
     def fresh_label(self) -> str:
         taken = "".join(term.labels for term in self.terms)

@@ -31,6 +31,8 @@ class Geometry:
     def stride(self, operand: Operand, axis: str) -> int:
         if not axis or axis[-1] not in operand.labels:
             return 0
+        if operand.slices:
+            return operand.stride(axis[-1])
         return self.extent(operand.labels.partition(axis[-1])[2])
 
     @property
@@ -83,9 +85,11 @@ def find_axes(formula: Formula) -> list[str]:
     ]
 
     def adjoin(first: str, second: str) -> bool:
-        return all(
-            first + second in layout or not within(layout, first + second) for layout in layouts
-        )
+        both = first + second
+        if not all(both in layout or not within(layout, both) for layout in layouts):
+            return False
+        sliced = (each for each in formula.operands if each.slices and first in each.labels)
+        return all(x.stride(first) == x.stride(second) * formula.extent(second) for x in sliced)
 
     runs: list[str] = []
     for label in unique("".join(layouts)):
@@ -100,3 +104,15 @@ def axis_of_dimension(axes: Sequence[str], operands: Sequence[Operand]) -> list[
     """For the handlers: the index in `axes` of each dimension of each buffer, or -1."""
     index = {label: nth for nth, axis in enumerate(axes) for label in axis}
     return [index.get(label, -1) for operand in operands for label in operand.labels]
+
+
+def sliced_dimensions(operands: Sequence[Operand]) -> list[int]:
+    """For the kernel's handler: each one's number among all dimensions, start, step and size."""
+    dimensions = [(operand, label) for operand in operands for label in operand.labels]
+    return [
+        number
+        for nth, (operand, label) in enumerate(dimensions)
+        for each in operand.slices
+        if each.label == label
+        for number in (nth, each.start, each.step, each.size)
+    ]

@@ -25,6 +25,7 @@ class Launch(NamedTuple):
     item_sizes: list[int]
     fixed_extents: list[int]  # 0 for one that the kernel reads at run time.
     block_extents: list[int]  # 0 for an axis that the grid does not run over.
+    slices: Sequence[int] = ()
 
 
 class Plan(ABC):
@@ -49,9 +50,14 @@ class Plan(ABC):
 
 
 def compile_all(stubs: Sequence[str], gpu: Gpu) -> None:
-    """Side by side, into the caches."""
+    """Side by side, into the caches. One that fails does not stop the others."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda x: compiler.compiled(runtime.nvrtc(), x, gpu.capability), set(stubs)))
+        jobs = [
+            pool.submit(compiler.compiled, runtime.nvrtc(), stub, gpu.capability)
+            for stub in dict.fromkeys(stubs)
+        ]
+    for job in jobs:
+        job.result()
 
 
 def call_kernel(
@@ -61,6 +67,7 @@ def call_kernel(
     cubin, registers = compiler.compiled(runtime.nvrtc(), stub, gpu.capability)
     launch = launch_with(registers)
     results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
+    slices = {"slices": np.array(launch.slices, np.int64)} if launch.slices else {}
     return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
         *operands,
         cubin=cubin,
@@ -71,6 +78,7 @@ def call_kernel(
         item_sizes=np.array(launch.item_sizes, np.int32),
         fixed_extents=np.array(launch.fixed_extents, np.int64),
         block_extents=np.array(launch.block_extents, np.int64),
+        **slices,
     )
 
 

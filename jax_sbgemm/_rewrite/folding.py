@@ -19,6 +19,7 @@ from jax.extend.core.primitives import add_jaxvals_p
 from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._ir import Formula, Operand, Term, dtypes, within, without
 from jax_sbgemm._ir.formula import alphabet
+from jax_sbgemm._rewrite import slicing
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 
 # Multiplying by one of these is exact, and so near 1 that it may move across a sum or past another
@@ -56,6 +57,22 @@ class Neighbours:
             formula, last = longer, reader
             yield formula, last
 
+    def with_slices(self, formula: Formula, may_read: Callable[[core.Var], bool]) -> Formula:
+        """With each array that is a slice along the batch read from the array that was sliced.
+
+        That must lie in memory anyway, or XLA would have made only the slice.
+        """
+
+        def in_place(operand: Operand) -> Operand:
+            for whole in reversed(list(self._sliced(operand))):
+                is_usable = self._is_in_memory(whole.value) and may_read(whole.value)
+                if is_usable and slicing.leaves_matrices_whole(whole):
+                    return whole
+            return operand
+
+        terms = (replace(x, factors=tuple(map(in_place, x.factors))) for x in formula.terms)
+        return replace(formula, terms=tuple(terms))
+
     def settle(self, product: core.JaxprEqn, formula: Formula, last: core.JaxprEqn) -> None:
         """Records that `formula` stands for `product` and its readers up to `last`.
 
@@ -89,6 +106,27 @@ class Neighbours:
             else:
                 break
         return operand, unit
+
+    def _sliced(self, operand: Operand) -> Iterator[Operand]:
+        """The operand as a slice of ever earlier arrays."""
+        for _ in range(_MOST_VIEWS):
+            if not (maker := self._maker(operand.value)):
+                break
+            keeps_labels = maker.primitive is lax.transpose_p or _is_conjugate(maker)
+            view = _as_view(maker, operand, iter("")) if keeps_labels else None
+            if not (earlier := view or slicing.as_slice(maker, operand)):
+                break
+            operand = earlier
+            if operand.slices:
+                yield operand
+
+    def _is_in_memory(self, atom: Any) -> bool:
+        while (maker := self._maker(atom)) and maker.primitive is lax.reshape_p:
+            atom = maker.invars[0]
+        return isinstance(atom, core.Var) and self._lies_there(atom)
+
+    def _lies_there(self, variable: core.Var) -> bool:
+        return not self._dataflow.maker(variable) or self._is_made_in_memory(variable)
 
     def _only_reader(self, equation: core.JaxprEqn) -> core.JaxprEqn | None:
         """One in another context, such as outside the accelerated function, is not ours to take."""
@@ -165,7 +203,7 @@ class Neighbours:
         if not isinstance(atom, core.Var):
             return False
         is_factor = any(atom is factor.value for factor in formula.terms[0].factors)
-        return is_factor or not self._dataflow.maker(atom) or self._is_made_in_memory(atom)
+        return is_factor or self._lies_there(atom)
 
 
 def _beside(formula: Formula, result: Any, reader: Any, fresh: Iterator[str]) -> Operand:

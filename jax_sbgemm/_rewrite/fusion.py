@@ -65,6 +65,17 @@ class Fusion:
         sources = (self._whole(operand.value) for operand in formula.operands)
         return bool(update and any(self._whole(update.invars[0]) is each for each in sources))
 
+    def outlasts(self, variable: core.Var, result: core.Var) -> bool:
+        """Whether no equation may overwrite it, other than by storing `result` into it.
+
+        XLA would have to copy all of an array that a call might read after that.
+        """
+        return all(
+            reader is self._update_by(result) or not _overwrites(reader, variable)
+            for reader in self._dataflow.readers(variable)
+            if reader
+        )
+
     def _is_in_memory(self, variable: Any, result: core.Var) -> bool:
         """Whether it lies there even if the dot that gives `result` is fused."""
         if isinstance(variable, core.Literal):
@@ -173,6 +184,14 @@ class Fusion:
         unit_strides = set(equation.params["strides"] or [1]) == {1}
         aligned = _bytes(equation.outvars[0]) % _SLICE_BYTES == 0
         return whole[1:] == part[1:] and unit_strides and aligned
+
+
+def _overwrites(equation: Any, variable: core.Var) -> bool:
+    """A loop may do so with its carry, which it returns in the same type."""
+    if equation.primitive in (lax.while_p, lax.scan_p, lax.cond_p):
+        return any(each.aval == variable.aval for each in equation.outvars)
+    is_update = equation.primitive in _UPDATES or equation.primitive.name.startswith("scatter")
+    return is_update and equation.invars[0] is variable
 
 
 def _broadcasts(shape: Any, target: Any) -> bool:

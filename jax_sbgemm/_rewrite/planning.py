@@ -21,7 +21,7 @@ from jax_sbgemm._rewrite.dataflow import Dataflow
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.folding import Neighbours
 from jax_sbgemm._rewrite.fusion import Fusion
-from jax_sbgemm._routes.choice import Choice, choose
+from jax_sbgemm._routes.choice import ROUTES, Choice, choose
 from jax_sbgemm._routes.xla.dots import fuses, may_call_cublas
 
 DeviceOf = Callable[[core.JaxprEqn, Formula], Device]
@@ -81,11 +81,20 @@ class _Planner:
             return None
         *_, (formula, last) = self._neighbours.fold(equation, bare)
         try:
-            choice = choose(types(formula), self._device_of(equation, formula))
+            return self._choose(formula, last, self._device_of(equation, formula))
         except NotImplementedError:
             # A named route refuses, and will say so when the product is lowered.
             return None
-        return Product(formula, choice, last)
+
+    def _choose(self, formula: Formula, last: core.JaxprEqn, device: Device) -> Product:
+        """With its slices, where a kernel might read them. Across devices, they are XLA's job."""
+        if device.gpu and not device.partition and formula.route in ("auto", "kernel"):
+            outlasts = functools.partial(self._fusion.outlasts, result=last.outvars[0])
+            sliced = self._neighbours.with_slices(formula, outlasts)
+            # Slices part axes that would merge, and the kernel takes only so many.
+            if not ROUTES["kernel"].refusal(types(sliced), device):
+                formula = sliced
+        return Product(formula, choose(types(formula), device), last)
 
     def _plan_dot(self, equation: core.JaxprEqn, bare: Formula) -> Product:
         if reason := _why_untouchable(equation, bare):
@@ -95,10 +104,10 @@ class _Planner:
         longest = {formula.summed: (formula, last) for formula, last in folded}
         for formula, last in reversed(longest.values()):
             device = self._device_of(equation, formula)
-            choice = choose(types(formula), device)
-            if choice.route != "xla":
-                if not (reason := self._why_it_stays(bare, Product(formula, choice, last), device)):
-                    return Product(formula, choice, last)
+            product = self._choose(formula, last, device)
+            if (choice := product.choice).route != "xla":
+                if not (reason := self._why_it_stays(bare, product, device)):
+                    return product
                 choice = Choice("xla", reason, ())
         # XLA's own call of cuBLAS has the fault that _routes/aliasing.py describes.
         overwrites = self._fusion.overwrites_operand(bare, equation.outvars[0])
@@ -114,7 +123,8 @@ class _Planner:
             return "the loop's step is so brief that launching it takes longer than its products"
         fused = fuses(types(bare))
         written_out = self._fusion.written_out(fused, formula, last.outvars[0])
-        return stock_dot.why_it_stays(types(formula), choice, device.gpu, fused, written_out)
+        dot = types(formula).with_slices_copied()
+        return stock_dot.why_it_stays(dot, choice, device.gpu, fused, written_out)
 
 
 def _tagged_product(equation: Any) -> Formula | None:

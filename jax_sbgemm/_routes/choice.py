@@ -9,6 +9,7 @@ from jax_sbgemm._ir import Device, Formula
 from jax_sbgemm._ir.geometry import find_geometry, orient
 from jax_sbgemm._kernels.calibration import H100
 from jax_sbgemm._routes import cublas, estimates, fused, kernel, xla
+from jax_sbgemm._routes.xla.dots import Fuses, fuses, may_call_cublas
 
 ROUTES = {"kernel": kernel.ROUTE, "cublas": cublas.ROUTE, "xla": xla.ROUTE, "fused": fused.ROUTE}
 
@@ -25,7 +26,7 @@ class Choice:
 @lru_cache(maxsize=4096)
 def choose(formula: Formula, device: Device) -> Choice:
     """Plans a formula of types. A named route that cannot run raises NotImplementedError."""
-    refusals = {name: route.refusal(formula, device) for name, route in ROUTES.items()}
+    refusals = {x: ROUTES[x].refusal(_seen_by(x, formula), device) for x in ROUTES}
     if formula.route != "auto":
         if refusal := refusals[formula.route]:
             noun = "sum" if formula.is_geam else "product"
@@ -40,7 +41,9 @@ def choose(formula: Formula, device: Device) -> Choice:
     if not formula.has_work:
         return _choice("fused", "there is nothing to multiply", refusals, "not needed")
 
-    objections = {x: refusals[x] or ROUTES[x].objection(formula, device) for x in ROUTES}
+    objections = {
+        x: refusals[x] or ROUTES[x].objection(_seen_by(x, formula), device) for x in ROUTES
+    }
     suitable = [name for name in ROUTES if not objections[name]]
     if formula.is_geam and "kernel" in suitable:
         reason = "XLA's loop is slow with a transpose, or a size that 4 does not divide"
@@ -56,17 +59,26 @@ def choose(formula: Formula, device: Device) -> Choice:
     return _fastest(suitable, orient(formula), device, objections)
 
 
+def _seen_by(route: str, formula: Formula) -> Formula:
+    """Only the kernel reads a slice in place."""
+    return formula if route == "kernel" else formula.with_slices_copied()
+
+
 def _fastest(
     names: list[str], formula: Formula, device: Device, objections: dict[str, str]
 ) -> Choice:
     gpu = device.gpu or H100
-    seconds = {name: ROUTES[name].seconds(formula, gpu) for name in names}
-    waited = {name: seconds[name] + ROUTES[name].host_seconds(formula) for name in names}
+    copies = dict.fromkeys(ROUTES, 0.0) | {"cublas": estimates.slice_copy_seconds(formula, gpu)}
+    if fuses(formula) is Fuses.NOTHING and may_call_cublas(formula):
+        copies["xla"] = copies["cublas"]
+    seconds = {x: ROUTES[x].seconds(_seen_by(x, formula), gpu) + copies[x] for x in names}
+    waited = {x: seconds[x] + ROUTES[x].host_seconds(_seen_by(x, formula)) for x in names}
     best = min(waited, key=waited.__getitem__)
     slower = {x: f"estimated at {waited[x] / waited[best]:.2f} times the time" for x in names}
     reason = "estimated fastest" + _detail(best, formula, device)
     choice = _choice(best, reason, objections | slower, "")
-    dot = estimates.bare_library_seconds(formula, gpu)
+    formula = _seen_by("xla", formula)
+    dot = estimates.bare_library_seconds(formula, gpu) + copies["xla"]
     # XLA fuses a product with a vector. Any other dot stands alone, as a kernel would.
     if best != "kernel" or min(find_geometry(formula).mnk) == 1:
         dot = min(dot, seconds["xla"])

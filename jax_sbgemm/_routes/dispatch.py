@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 
 from jax_sbgemm._cuda.libraries import CudaError
-from jax_sbgemm._ir import Device, Formula
+from jax_sbgemm._ir import Device, Formula, Operand
 from jax_sbgemm._routes import elementwise, kernel, machine
 from jax_sbgemm._routes.aliasing import guard_loop
 from jax_sbgemm._routes.choice import ROUTES, choose, choose_one_launch
@@ -35,6 +35,8 @@ def compute_all(formulas: Sequence[Formula], device: Device, route: str = "") ->
 
 
 def _apply(route: str, formula: Formula, device: Device) -> jax.Array:
+    if route != "kernel":
+        formula = formula.with_operands(map(_copied_out, formula.operands))
     if route in NATIVE_ROUTES and formula.has_work:
         return ROUTES[route].apply(formula, device)
     if not formula.has_product:
@@ -43,3 +45,11 @@ def _apply(route: str, formula: Formula, device: Device) -> jax.Array:
     # the next. So a result that `auto` fuses is written out, as a dot's would be.
     always = (formula.route, route) == ("auto", "fused")
     return guard_loop(ROUTES[route].apply(formula, device), device, always)
+
+
+def _copied_out(operand: Operand) -> Operand:
+    if not operand.slices:
+        return operand
+    _, starts, steps, _ = zip(*operand.all_slices, strict=True)
+    limits = [each.start + (each.size - 1) * each.step + 1 for each in operand.all_slices]
+    return replace(operand, value=jax.lax.slice(operand.value, starts, limits, steps), slices=())

@@ -18,6 +18,15 @@ def round_trip_seconds(size: int, gpu: Gpu) -> float:
     return calibration.HOST_LAUNCH + 2 * size / gpu.bandwidth
 
 
+def slice_copy_seconds(formula: Formula, gpu: Gpu) -> float:
+    """Of the copies that a library needs. XLA hands it a run along the first axis as it lies."""
+    return sum(
+        round_trip_seconds(operand.nbytes, gpu)
+        for operand in formula.operands
+        if any(each.step > 1 or each.label != operand.labels[0] for each in operand.slices)
+    )
+
+
 def bare_library_seconds(formula: Formula, gpu: Gpu) -> float:
     """The product alone, as if every copy around it were fused away."""
     geometry = find_geometry(formula)

@@ -43,6 +43,9 @@ class Call:
     def attribute(self, name, change):
         return replace(self, attributes=self.attributes | {name: change(self.attributes[name])})
 
+    def sliced(self, *numbers):
+        return replace(self, attributes=self.attributes | {"slices": np.int64(numbers)})
+
 
 @pytest.fixture
 def record(native, monkeypatch):
@@ -95,6 +98,11 @@ KERNEL = {
         lambda x: x.attribute("block_extents", lambda extents: extents[1:]),
         "number of block extents",
     ),
+    "half a slice": (lambda x: x.sliced(0, 0), "not four numbers"),
+    "a slice past the end": (lambda x: x.sliced(0, 1, 1, 11), "passes its buffer"),
+    "a slice with too long a step": (lambda x: x.sliced(0, 0, 2, 11), "passes its buffer"),
+    "a slice before the start": (lambda x: x.sliced(0, -1, 1, 11), "passes its buffer"),
+    "a short slice": (lambda x: x.sliced(0, 0, 2, 6), "disagree on an extent"),
 }
 CUBLAS = {
     "no workspace": (lambda x: x.result(1, (16,), "uint8"), "no workspace"),

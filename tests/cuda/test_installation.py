@@ -146,7 +146,7 @@ def test_doctor_fails_on_what_is_broken(gpu_machine, monkeypatch, capsys, fault)
 
 @pytest.mark.no_gpu
 def test_a_failed_launch_is_an_exception(native, monkeypatch):
-    monkeypatch.setattr(compiler, "compiled", lambda *_: (b"5 3 1 4 4 4 false", 0))
+    monkeypatch.setattr(compiler, "compiled", lambda *_: (b"5 3 1 0 4 4 4 false", 0))
     a = np.ones((2, 7, 1), np.float32)
     with pytest.raises(jax.errors.JaxRuntimeError, match="jax_sbgemm: could not launch a kernel"):
         sb.gemm(a, a, transpose="NT", route="kernel").block_until_ready()

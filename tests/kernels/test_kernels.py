@@ -9,7 +9,7 @@ import emulation
 import jax
 import numpy as np
 import pytest
-from variants import PAIRS, VARIANTS, Variant, check_plan, run_plan
+from variants import PAIRS, SLICED, VARIANTS, Variant, check_plan, run_plan
 
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._ir.device import KNOWN_GPUS
@@ -23,7 +23,7 @@ from jax_sbgemm._routes import machine
 
 pytestmark = pytest.mark.slow
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS, ids=str)
+each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS + SLICED, ids=str)
 
 
 @each_variant

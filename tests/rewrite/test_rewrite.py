@@ -184,7 +184,8 @@ def test_a_product_with_a_vector_is_left_to_xlas_loop(f, shapes, dtype):
 NEIGHBOURS = {
     "none": lambda a, b, c: a @ b,
     "folded": lambda a, b, c: c - 2 * (a.mT @ b),
-    "slices": lambda a, b, c: a[::2] @ b[1::2],
+    "slices": lambda a, b, c: a[..., 1:] @ b[:, 1:],
+    "slices along the batch": lambda a, b, c: a[::2] @ b[1::2],
     "before": lambda a, b, c: (a + c) @ b,
     "after": lambda a, b, c: jax.nn.relu(a @ b),
     "needed anyway": lambda a, b, c: ((d := a + c) @ b, d),

@@ -1,6 +1,7 @@
 """A product is right whatever XLA does with the buffers around it."""
 
 import functools
+from dataclasses import replace
 
 import gpu_compiler as compiling
 import jax
@@ -248,3 +249,9 @@ def test_values_in_batches_that_fill_the_gpu(name, style, route, shape, dtype):
 @pytest.mark.parametrize("number", range(12))
 def test_random_programs(native, number):
     random_programs.draw(1, number, {8: [8]}, ["float32"]).check()
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_random_programs_with_slices_along_the_batch(native, number):
+    drawn = random_programs.draw(1, number, {3: [8]}, ["float32"])
+    replace(drawn, style="gemm", route="kernel", accelerated=True, has_slices=True).check()

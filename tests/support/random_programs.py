@@ -23,6 +23,7 @@ BATCHES_OF_SIZE = {3: [256, 65536], 8: [8, 20000], 16: [4, 4000], 33: [256], 96:
 DTYPES = ["float32", "float32", "float64", "complex64", "int32"]
 TRANSFORMATIONS = ["jit", "jit", "donate", "donate", "grad", "checkpoint", "vmap"]
 TOLERANCES = {"float32": 2e-4, "complex64": 2e-4, "float64": 1e-11, "int32": 0}
+FIRST_WITH_SLICES = 100
 
 
 class Arithmetic:
@@ -37,7 +38,7 @@ class Arithmetic:
         if self.style == "matmul":
             d = sb.matmul(a, b, route=self.route)
         else:
-            d = jnp.matmul(a, b if b.ndim == 3 else b[None], precision="highest")
+            d = jnp.matmul(a, b if b.ndim > 2 else b[None], precision="highest")
         return d if c is None else d + c
 
     def transposed_sum(self, a, b):
@@ -128,6 +129,14 @@ def elementwise(math, rng, x, y, z):
     return rng.choice([x - y, -x.mT, x + y * z, jnp.roll(x, 1, 0), x.conj()])
 
 
+def neighbours(math, rng, x, y, z):
+    """A level of an associative scan, along the batch or along a second axis cut from it."""
+    start, width = rng.randint(0, 1), rng.choice([1, 2, len(x) // 4])
+    rows, others = (each.reshape(width, -1, *x.shape[1:]) for each in (x, y))
+    pairs = math.product(rows[:, start::2], others[:, 1 - start :: 2])
+    return jnp.concatenate([pairs, pairs], 1).reshape(x.shape)
+
+
 STEPS = [
     *(product, shared_factor, update, update, update_by_geam, update_in_a_loop),
     *(mapped, scanned, branched, scaled_by_a_product, batch_sum, elementwise),
@@ -143,6 +152,7 @@ class Program:
     route: str
     accelerated: bool
     transformation: str
+    has_slices: bool  # Whether `neighbours` follows some steps.
 
     @property
     def donated(self):
@@ -174,9 +184,12 @@ class Program:
 
     def _steps(self, math, *arguments):
         rng, values = random.Random(self.name), [*arguments[::-1]]
+        extra = random.Random(f"slices of {self.name}")
         for _ in range(rng.randint(1, 4)):
             chosen = [values[-1] if rng.random() < 0.6 else rng.choice(values) for _ in "xyz"]
             values.append(rng.choice(STEPS)(math, rng, *chosen))
+            if self.has_slices and extra.random() < 0.5:
+                values[-1] = neighbours(math, extra, values[-1], *chosen[1:])
         return [values[-1], rng.choice(values)][: rng.choice([1, 1, 2])]
 
     def _transformed(self, f):
@@ -200,4 +213,5 @@ def draw(seed, number, batches_of_size=BATCHES_OF_SIZE, dtypes=DTYPES):
     if dtype == "int32" and transformation in ("grad", "checkpoint"):
         transformation = "donate"
     accelerated = style == "@" or rng.random() < 0.3
-    return Program(name, shape, dtype, style, route, accelerated, transformation)
+    has_slices = number >= FIRST_WITH_SLICES and number % 2 == 0
+    return Program(name, shape, dtype, style, route, accelerated, transformation, has_slices)

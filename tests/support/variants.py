@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 
 from jax_sbgemm._ir.device import KNOWN_GPUS
-from jax_sbgemm._ir.formula import Formula, Operand, Term
+from jax_sbgemm._ir.formula import Formula, Operand, Slice, Term
 from jax_sbgemm._ir.geometry import orient
 from jax_sbgemm._kernels import family_of
 from jax_sbgemm._kernels.pair.search import leader_first
@@ -22,7 +22,8 @@ class Variant:
     """`spec` is einsum's, with alpha's labels third. `c` and `beta` are the labels of those.
 
     `kernel`, `engine` and `merged` say what to take, whichever the planner prefers.
-    "geam" has one factor.
+    "geam" has one factor. `slices` says, for A, B and C, how each is cut from a larger array that
+    is otherwise NaN or noise: "x1+2" starts label x at 1, with a step of 2.
     """
 
     dtype: str
@@ -35,9 +36,10 @@ class Variant:
     kernel: str | None = None
     engine: str | None = None
     merged: bool = False
+    slices: tuple[str, ...] = ()
 
     def __str__(self):
-        return f"{self.dtype} {self.spec} {self.sizes}".replace(" ", "-")
+        return " ".join([self.dtype, self.spec, self.sizes, *self.slices]).replace(" ", "-")
 
     def formula(self):
         inputs, labels = self.spec.split("->")
@@ -57,6 +59,8 @@ class Variant:
         terms = [Term(factors, operand(alpha[0], accumulator, 2) if alpha else None)]
         if self.c is not None:
             terms.append(Term((operand(self.c, dtype, 3),), operand(self.beta, accumulator, 4)))
+        cuts = iter(self.slices)
+        terms = [Term(tuple(_sliced(x, next(cuts, "")) for x in t.factors), t.scale) for t in terms]
         formula = Formula(tuple(terms), labels, dtype, accumulator, self.precision, "kernel")
         return orient(formula) if formula.is_product else formula
 
@@ -81,6 +85,27 @@ class Variant:
     def check(self):
         gpu = machine.describe("cuda").gpu
         check_plan(self.plan(gpu), self.formulas(), gpu)
+
+
+def _sliced(operand, cuts):
+    """The larger array ends with the slice's last element, so nothing past that may be read."""
+    if not cuts:
+        return operand
+    part, given = operand.value, {x[0]: map(int, x[1:].split("+")) for x in cuts.split()}
+    slices = [
+        Slice(x, *given.get(x, (0, 1)), n) for x, n in zip(operand.labels, part.shape, strict=True)
+    ]
+    shape = [each.start + (each.size - 1) * each.step + 1 for each in slices]
+    whole = np.full(shape, 77 if part.dtype.kind in "iu" else np.nan, part.dtype)
+    whole[_index(slices)] = part
+    kept = tuple(each for each in slices if each.label in given)
+    return dataclasses.replace(operand, value=whole, slices=kept)
+
+
+def _index(slices):
+    return tuple(
+        slice(each.start, each.start + each.size * each.step, each.step) for each in slices
+    )
 
 
 def run_plan(plan, formulas, gpu):
@@ -126,7 +151,7 @@ def assert_formula(result, formula):
         return sum(sums[1:], sums[0])
 
     def widened(operand):
-        value = oracle.widen(operand.value, integer)
+        value = oracle.widen(np.asarray(operand.value)[_index(operand.all_slices)], integer)
         return value.conj() if operand.conjugate else value
 
     with np.errstate(over="ignore"):
@@ -195,6 +220,16 @@ VARIANTS = [
     Variant("complex64", "xnm,x->xmn", "x301 m3 n5", c="xmn", kernel="geam"),
     Variant("bfloat16", "xnm->xmn", "x2 m231 n150", c="n", kernel="geam"),
     Variant("int8", "mnx->xmn", "x70 m12 n20", c="nxm", kernel="geam"),
+]
+
+SLICED = [
+    Variant("float32", "xmk,xkn->xmn", "x37 m6 n6 k6", slices=("x0+2", "x1+2")),
+    Variant("float32", "xmk,xkn->xmn", "x301 m3 n3 k3", c="xmn", slices=("x1+1", "x2+3", "x5+1")),
+    Variant("bfloat16", "xymk,xynk->xymn", "x3 y5 m17 n19 k9", slices=("y1+2", "x1+1 y2+1")),
+    Variant("complex64", "xmn,xkn->mk", "x301 m5 n4 k3", c="mk", slices=("x1+2", "x3+1")),
+    Variant(
+        "int8", "xkm,xnk->xmn", "x2 m41 n35 k2301", kernel="pipelined", slices=("x1+2", "x1+1")
+    ),
 ]
 
 PAIRS = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jax_sbgemm._compat import sources, tags
-from jax_sbgemm._ir import Formula, Gpu, Operand, dtypes
+from jax_sbgemm._ir import ArrayType, Formula, Gpu, Operand, dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS
 from jax_sbgemm._kernels.calibration import H100, HOST_LAUNCH
 from jax_sbgemm._rewrite.dots import types
@@ -52,7 +52,7 @@ def of_product(equation: Any, formula: Formula, choice: Choice) -> Entry:
     others = "\n".join(f"{route}: {reason}" for route, reason in choice.others)
     what = f"{_shapes(formula)}\nprecision {formula.precision}"
     row = Row(what, sources.source_line(equation), choice.route, choice.reason, others)
-    arrays = (each.value for each in (*formula.operands, formula.result))
+    arrays = (each.value for each in (*formula.with_slices_copied().operands, formula.result))
     return Entry(row, choice.seconds or _floor_seconds(arrays))
 
 
@@ -121,7 +121,9 @@ def _with_shapes(equation: Any) -> str:
 
 def _shapes(formula: Formula) -> str:
     def show(operand: Operand) -> str:
-        return f"{_array(operand.value)} {operand.labels}{' conjugated' * operand.conjugate}"
+        array = _array(ArrayType(operand.shape, operand.value.dtype))
+        notes = " conjugated" * operand.conjugate + " sliced" * bool(operand.slices)
+        return f"{array} {operand.labels}{notes}"
 
     a, *b = map(show, formula.terms[0].factors)
     addend = [f"+ {show(formula.addend.factors[0])}"] if formula.addend else []

@@ -15,6 +15,14 @@ struct ArgumentsFor {
   } buffer[Buffers];
 };
 
+// The parameter of a kernel with an operand that is a slice of its buffer.
+template <int Axes, int Buffers>
+struct SlicedArgumentsFor : ArgumentsFor<Axes, Buffers> {
+  struct {
+    i64 start, buffer_length;  // In elements.
+  } slice[Buffers];
+};
+
 // A tile spans the first four axes. GROUP is a batch axis, or one that the product is summed
 // over. SPLIT numbers the partial sums of split-K. Further axes follow it.
 enum Axis { NONE = -1, ROW, COLUMN, K, GROUP, SPLIT };
@@ -54,6 +62,8 @@ struct Layout {
   bool conjugate;
   bool nonzero;  // A scalar that needs no zero rule.
   bool real;     // A complex scalar with no imaginary part.
+  bool sliced;   // The operand is a slice of its buffer.
+  bool joined;   // The lines along `middle` adjoin in both memories, and are copied as one.
 
   INLINE constexpr int pitch(int axis) const {
     if (inner.axis == axis) return inner.pitch;

@@ -1,6 +1,7 @@
 """How an operand's tile lies in shared memory, so that it can be copied in wide, aligned chunks.
 
-A line is a run along the innermost dimension. layout.cuh explains each field for the kernels.
+A line is a run along the innermost dimension, and a plane is the lines along the middle one.
+layout.cuh explains each field for the kernels.
 """
 
 import itertools
@@ -32,6 +33,12 @@ class Layout(NamedTuple):
     strides: tuple[int, int]  # Of the outer and middle dimensions, in global memory.
     for_follower: bool = False
     from_leader: bool = False
+    lines_adjoin: bool = False  # Whether each plane of a slice is one run in global memory.
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether each plane is copied as one line."""
+        return self.lines_adjoin and self.dimensions[1].pitch == self.dimensions[2].size
 
     @property
     def elements(self) -> int:
@@ -86,7 +93,7 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
         for axis, stride in enumerate(strides)
         if axis > GROUP or not tile.whole[axis]
     )
-    start_alignment = math.gcd(SECTOR_BYTES, math.gcd(*tile_steps) * item)
+    start_alignment = math.gcd(SECTOR_BYTES, math.gcd(buffer.operand.start, *tile_steps) * item)
     is_dense = all(
         axis == NONE or strides[axis] == pitch for axis, pitch in zip(axes, dense, strict=True)
     )
@@ -95,22 +102,27 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
         skewed = start_alignment < SECTOR_BYTES
         return layout(dense, _WIDEST_COPY, vector_bytes, flat=True, skewed=skewed)
 
-    alignment = math.gcd(
-        start_alignment, line_alignment, math.gcd(*line_strides, extents[axes[2]]) * item
-    )
+    # A slice along the batch parts its matrices, but not their lines.
+    are_whole = len(spanned) == 3 and tile.whole[axes[1]] and tile.whole[axes[2]]
+    adjoin = bool(buffer.operand.slices) and are_whole and line_strides[1] == sizes[2]
+    run = sizes[1] * sizes[2] if adjoin else sizes[2]
+    run_steps = line_strides[:1] if adjoin else (*line_strides, extents[axes[2]])
+    alignment = math.gcd(start_alignment, _WIDEST_COPY, math.gcd(run, *run_steps) * item)
+    kind = {"flat": False, "lines_adjoin": adjoin}
     # Room for a skew would dwarf a short line.
-    is_short = sizes[2] * item < SECTOR_BYTES
+    is_short = run * item < SECTOR_BYTES
     if is_short or alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
         copy_bytes = alignment if alignment >= _NARROWEST_ASYNC_COPY else item
-        return layout(dense, copy_bytes, line_alignment, flat=False, skewed=False)
+        return layout(dense, copy_bytes, line_alignment, skewed=False, **kind)
 
     # Each pitch leaves room for the skew, and equals its stride modulo a sector.
     width, sector = _WIDEST_COPY // item, SECTOR_BYTES // item
-    middle = round_up(sizes[2] + width - 1, width)
-    middle += (line_strides[1] - middle) % sector
-    outer = round_up(sizes[1] * middle, width)
+    room = round_up(run + width - 1, width)
+    middle = sizes[2] if adjoin else room + (line_strides[1] - room) % sector
+    outer = room if adjoin else round_up(sizes[1] * middle, width)
     outer += (line_strides[0] - outer) % sector
-    return layout([outer, middle, 1], _WIDEST_COPY, alignment, flat=False, skewed=True)
+    vector_bytes = math.gcd(alignment, line_alignment)
+    return layout([outer, middle, 1], _WIDEST_COPY, vector_bytes, skewed=True, **kind)
 
 
 def paddings(layout: Layout) -> Iterator[Layout]:
@@ -118,7 +130,7 @@ def paddings(layout: Layout) -> Iterator[Layout]:
     outer, middle, inner = layout.dimensions
     unit = max(layout.copy_bytes // layout.item_bytes, layout.vector)
     line_pads, plane_pads = (0, 1, 2, 3, 4), (0, 1, 2, 4)
-    splits_lines = layout.flat and (layout.skewed or inner.size % unit)
+    splits_lines = (layout.flat or layout.lines_adjoin) and (layout.skewed or inner.size % unit)
     splits_planes = layout.flat and (layout.skewed or inner.size * middle.size % unit)
     for line_pad, plane_pad in itertools.product(
         line_pads[: 1 if splits_lines or middle.axis == NONE else None],
@@ -133,7 +145,7 @@ def paddings(layout: Layout) -> Iterator[Layout]:
 def l2_requests(layout: Layout) -> int:
     """Of one copy. Padding cuts a request short, as a line's end does."""
     outer, middle, inner = layout.dimensions
-    run = inner.size
+    run = inner.size * (middle.size if layout.is_joined else 1)
     if layout.flat and middle.pitch in (0, run):
         run *= middle.size
         run *= outer.size if outer.pitch in (0, run) else 1

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.common.problem import ROLES
-from jax_sbgemm._kernels.common.tiling import Tiling, buffer_order
+from jax_sbgemm._kernels.common.tiling import Tiling, buffer_order, operands_of
 
 
 def source(tilings: Sequence[Tiling], *lines: str) -> str:
     axes, buffers = sum(len(each.problem.axes) for each in tilings), len(buffer_order(tilings))
-    arguments = f"using Arguments = ArgumentsFor<{axes}, {buffers}>;"
+    sliced = "Sliced" * any(operand.slices for operand in operands_of(tilings))
+    arguments = f"using Arguments = {sliced}ArgumentsFor<{axes}, {buffers}>;"
     return "\n".join([include("layout"), arguments, *lines, ""])
 
 
@@ -71,6 +72,8 @@ def _operand(tiling: Tiling, role: str, number: int | None, offset: int) -> str:
             "nonzero": operand.nonzero,
             "real": operand.real and dtypes.is_complex(dtype),
         }
+        if operand.slices:
+            fields |= {"sliced": True, "joined": layout.is_joined}
     values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())
     layout_line = f"static constexpr Layout layout = {{{values}}};"
     strides_line = f"static constexpr i64 strides[] = {_literal(strides)};"

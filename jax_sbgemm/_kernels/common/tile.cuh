@@ -16,9 +16,11 @@ class Tile {
     } else if constexpr (present) {
       const auto& buffer = arguments.buffer[layout.buffer];
       global_ = static_cast<T*>(buffer.data) + origin<0>(arguments, position);
+      if constexpr (layout.sliced) global_ += slice(arguments).start;
       measure<0, layout.outer>(arguments, position);
-      measure<1, layout.middle>(arguments, position);
+      measure<1, lines>(arguments, position);
       measure<2, layout.inner>(arguments, position);
+      if constexpr (layout.joined) count_[2] = inner_size;
       aligned_ = is_aligned_as_planned(buffer.data);
       if constexpr (has_partial_chunks) at_buffer_end_ = last_chunk_passes_end(arguments);
       shared_ = reinterpret_cast<T*>(memory + layout.offset);
@@ -76,8 +78,17 @@ class Tile {
   static constexpr int sector = 32;
   static constexpr int planned_width = layout.copy_bytes / size;
   static constexpr bool has_partial_chunks = planned_width > 1 && (layout.flat || layout.skewed);
-  static constexpr u32 inner_size = layout.inner.size, middle_size = layout.middle.size;
+  // As a copy sees the tile: joined lines are one.
+  static constexpr Dimension lines = layout.joined ? Dimension{NONE, 1, 0} : layout.middle;
+  static constexpr u32 middle_size = lines.size;
+  static constexpr u32 inner_size = layout.inner.size * (layout.joined ? layout.middle.size : 1);
   static constexpr int elements = layout.outer.size * middle_size * inner_size;
+
+  // A template, since only some kernels' arguments have slices.
+  template <class SlicedArguments>
+  static INLINE auto slice(const SlicedArguments& arguments) {
+    return arguments.slice[layout.buffer];
+  }
 
   template <int Axis>
   static INLINE i64 origin(const Arguments& arguments, const Position& position) {
@@ -91,7 +102,9 @@ class Tile {
 
   template <int Axis>
   static INLINE i64 buffer_length(const Arguments& arguments) {
-    if constexpr (Axis == plan::axis_count) {
+    if constexpr (layout.sliced) {
+      return slice(arguments).buffer_length;
+    } else if constexpr (Axis == plan::axis_count) {
       return 0;
     } else {
       return greatest(extent<Axis>(arguments) * stride<Operand, Axis>(arguments),
@@ -116,8 +129,8 @@ class Tile {
     if constexpr (layout.skewed)
       stray = stray % layout.vector | skew(static_cast<const T*>(buffer));
     if constexpr (!layout.flat) {
-      stray |= ((stride_[0] - layout.outer.pitch) | (stride_[1] - layout.middle.pitch)) &
-               (planned_width - 1);
+      stray |=
+          ((stride_[0] - layout.outer.pitch) | (stride_[1] - lines.pitch)) & (planned_width - 1);
       stray |= stride_[2] != 1;
       if constexpr (!layout.skewed) stray |= count_[2] % planned_width;
     }
@@ -186,7 +199,7 @@ class Tile {
   template <class Move, int Width, bool Skewed, int Unroll>
   INLINE void move_lines() const {
     constexpr int major = layout.outer.size > 1 ? 0 : 1;
-    constexpr Dimension across = major == 0 ? layout.outer : layout.middle;
+    constexpr Dimension across = major == 0 ? layout.outer : lines;
     constexpr u32 per_line = ceil_divide<u32>(inner_size + Skewed * (Width - 1), Width);
     constexpr u32 per_layer = major == 0 ? middle_size * per_line : per_line;
     // Lines that lie this many layers apart have the same skew.
@@ -200,7 +213,7 @@ class Tile {
       T* global = global_ + layer * stride_[major] + line * stride_[1];
       if constexpr (Skewed) first -= skew(global);
       global += Width > 1 ? first : first * stride_[2];
-      T* shared = shared_ + layer * across.pitch + line * layout.middle.pitch + first;
+      T* shared = shared_ + layer * across.pitch + line * lines.pitch + first;
       int end = line < count_[1] ? least(greatest(count_[2] - first, 0), Width) : 0;
       int layers_inside = end > 0 ? count_[major] - layer : 0;
 #pragma unroll Unroll
@@ -221,11 +234,11 @@ class Tile {
   // What each line has before its first whole chunk and after its last. A thread takes one
   // element, so that an edge is one write for the warp and not one for each element.
   INLINE void store_edges() const {
-    constexpr u32 width = planned_width, lines = layout.flat ? 1 : elements / inner_size;
+    constexpr u32 width = planned_width, runs = layout.flat ? 1 : elements / inner_size;
     int count = layout.flat ? count_[0] * count_[1] * count_[2] : count_[2];
     if (!layout.skewed && count % width == 0) return;
 #pragma unroll 4
-    for (u32 slot = thread_index(); slot < lines * 2 * width; slot += plan::threads) {
+    for (u32 slot = thread_index(); slot < runs * 2 * width; slot += plan::threads) {
       int outer = slot / (2 * width) / middle_size, middle = slot / (2 * width) % middle_size;
       T* line = global_ + outer * stride_[0] + middle * stride_[1];
       int head = (width - skew(line)) % width, tail = count - (skew(line) + count) % width;

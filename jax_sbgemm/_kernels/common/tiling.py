@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide
-from jax_sbgemm._ir.geometry import Geometry, axis_of_dimension
+from jax_sbgemm._ir import ArrayType, Gpu, Operand, ceil_divide
+from jax_sbgemm._ir.geometry import Geometry, axis_of_dimension, sliced_dimensions
 from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES
 from jax_sbgemm._kernels.common.layout import Layout
 from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, SPLIT, Problem, TileShape
@@ -141,6 +141,10 @@ def buffer_order(tilings: Sequence[Tiling]) -> list[tuple[int, str]]:
     return sorted(named, key=lambda each: each[1] == "D")
 
 
+def operands_of(tilings: Sequence[Tiling]) -> list[Operand]:
+    return [operand for each in tilings for operand in each.problem.geometry.formula.operands]
+
+
 def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
     """Its axes are those of each tiling, one after another. The grid is that of the first."""
     first, results, of_operands, of_results = tilings[0], [], [], []
@@ -155,5 +159,6 @@ def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
         fixed_extents += (max(tiling.known_extent(axis), 0) for axis in range(len(problem.axes)))
     item_sizes = [tilings[nth].layouts[role].item_bytes for nth, role in buffer_order(tilings)]
     block_extents = [first.tile_size(x) * (x in first.grid_axes) for x in range(len(fixed_extents))]
-    buffers = of_operands + of_results, item_sizes
-    return Launch(results, first.threads, shared_bytes, *buffers, fixed_extents, block_extents)
+    buffers, extents = (of_operands + of_results, item_sizes), (fixed_extents, block_extents)
+    slices = sliced_dimensions(operands_of(tilings))
+    return Launch(results, first.threads, shared_bytes, *buffers, *extents, slices)

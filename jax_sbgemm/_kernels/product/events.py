@@ -136,6 +136,7 @@ def _copy(tiling: ProductTiling, role: str) -> dict[str, float]:
     """Of one tile, between global and shared memory."""
     layout = tiling.layouts[role]
     line = layout.elements if layout.flat else layout.dimensions[2].size
+    line *= layout.dimensions[1].size if layout.is_joined else 1
     line_bytes, lines = line * layout.item_bytes + 16 * layout.skewed, layout.elements // line
     copies = ceil_divide(lines * ceil_divide(line_bytes, layout.copy_bytes), WARP)
     requests = l2_requests(layout)

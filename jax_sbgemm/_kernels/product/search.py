@@ -1,5 +1,6 @@
 """Lists the sensible tilings of an oriented product, and takes the one estimated fastest."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_sbgemm import _cache
-from jax_sbgemm._ir import ArrayType, Formula, Gpu
+from jax_sbgemm._ir import ArrayType, Formula, Gpu, Operand
 from jax_sbgemm._ir.geometry import Geometry, find_geometry, orient
 from jax_sbgemm._kernels import engines
 from jax_sbgemm._kernels.common.layout import Layout, plain_layout
@@ -66,14 +67,22 @@ def with_large_batch(problem: Problem) -> Formula:
     if len(geometry.batch) != 1 or not has_small_matrices(problem):
         return formula
     (batch,) = geometry.batch
-    layouts = (each.labels for each in (formula.result, *formula.operands))
-    if any(geometry.extent(each.split(batch[0])[0]) > 1 for each in layouts if batch[0] in each):
+    first, inner = batch[0], batch[1:]
+    arrays = (each for each in (formula.result, *formula.operands) if first in each.labels)
+    if any(math.prod(each.value.shape[: each.labels.index(first)]) > 1 for each in arrays):
         return formula
-    sizes = formula.sizes | dict.fromkeys(batch, 2) | {batch[0]: _LARGE_BATCH}
-    return formula.with_values(
-        ArrayType(tuple(sizes[label] for label in operand.labels), operand.value.dtype)
-        for operand in formula.operands
-    )
+    # Whether a slice's labels merge depends on their sizes.
+    is_sliced = any(each.slices for each in formula.operands)
+    sizes = {first: _LARGE_BATCH} | dict.fromkeys(() if is_sliced else inner, 2)
+    return formula.with_operands(_resized(each, sizes) for each in formula.operands)
+
+
+def _resized(operand: Operand, sizes: dict[str, int]) -> Operand:
+    slices = tuple(each._replace(size=sizes.get(each.label, each.size)) for each in operand.slices)
+    wholes = sizes | {x.label: x.start + x.step * x.size for x in slices if x.label in sizes}
+    own = zip(operand.labels, operand.value.shape, strict=True)
+    shape = tuple(wholes.get(label, size) for label, size in own)
+    return replace(operand, value=ArrayType(shape, operand.value.dtype), slices=slices)
 
 
 def finalists(

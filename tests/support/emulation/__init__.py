@@ -95,4 +95,5 @@ class EmulatedGpu:
             re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
         )
         sizes = " ".join(str(_ITEM_SIZES[element]) for element, _ in buffers)
-        return f"{axes} {len(buffers)} {results} {sizes} {_RUN} {program}".encode()
+        has_slices = int("SlicedArgumentsFor" in stub)
+        return f"{axes} {len(buffers)} {results} {has_slices} {sizes} {_RUN} {program}".encode()

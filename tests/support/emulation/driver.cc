@@ -1,5 +1,5 @@
 // A stand-in for the CUDA driver. Its "cubin" is text: the numbers of axes, buffers and results,
-// the item sizes, and the command that runs the kernel on the host.
+// 1 if it has slices, the item sizes, and the command that runs the kernel on the host.
 #include <unistd.h>
 
 #include <atomic>
@@ -44,6 +44,7 @@ int cuLibraryLoadData(Program** library, const char* cubin, ...) {
   Program* program = *library = new Program;
   std::istringstream text(cubin);
   text >> program->launch.axes >> program->launch.buffers >> program->launch.results;
+  text >> program->launch.has_slices;
   for (int nth = 0; text && nth < program->launch.buffers; ++nth) {
     text >> program->launch.item_size[nth];
   }
