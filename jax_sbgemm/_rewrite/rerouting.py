@@ -8,6 +8,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 from jax.extend import core
@@ -17,13 +18,14 @@ from jax_sbgemm._compat import jaxprs, spmd, tags
 from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._ir import ArrayType, Device, Formula
 from jax_sbgemm._kernels.plan import compile_all
-from jax_sbgemm._primitive import device_for, gemm_p, pair_p, region_p
+from jax_sbgemm._primitive import device_for, gemm_p, pair, pair_p, region_p
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
 from jax_sbgemm._rewrite.planning import Place, plan_tagged_products
 from jax_sbgemm._rewrite.regions import finding
 from jax_sbgemm._routes import dispatch, machine
+from jax_sbgemm._routes.precompiling import precompile
 
 _untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKeyDictionary()
 
@@ -34,25 +36,26 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
         return jaxpr
     # An export for several platforms would need several plans.
     if len(module.platforms) == 1:
-        jaxpr = _with_regions(jaxpr, module, place)
-        if has_products(jaxpr):
-            jaxpr = _with_calls(flatten(jaxpr), module, place) or jaxpr
+        jaxpr = _with_kernels(jaxpr, module, place)
     return _untagged(jaxpr)
 
 
-def _with_regions(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
-    """Their kernels are compiled here, while the program can still do without them."""
+def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
+    """The regions' kernels are compiled here, while the program can still do without them."""
     if spmd.is_export(module) or not finding.may_have_regions(jaxpr):
-        return jaxpr
+        return _with_products(jaxpr, module, place)
     if not (gpu := finding.usable_gpu(machine.describe(module.platforms[0]))):
-        return jaxpr
+        return _with_products(jaxpr, module, place)
     rewritten, found = finding.with_regions(jaxpr, gpu, place, spmd.is_partitioned(module))
+    with ThreadPoolExecutor(1) as thread:
+        compiling = thread.submit(compile_all, [each.plan.stub for each in found.values()], gpu)
+        rewritten = _with_products(rewritten, module, place)
     try:
-        compile_all([each.plan.stub for each in found.values()], gpu)
+        compiling.result()
     except CudaError as error:
         message = f"jax_sbgemm goes on without a region, and may be slower: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return jaxpr
+        return _with_products(jaxpr, module, place)
     return rewritten
 
 
@@ -74,8 +77,8 @@ def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:
     return _untagged_bodies[body]
 
 
-def _with_calls(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr | None:
-    """None if every dot stays."""
+def _with_products(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
+    """The very same jaxpr if every dot stays."""
 
     def device_of(_: core.JaxprEqn, formula: Formula) -> Device:
         avals = [operand.value.aval for operand in formula.operands]
@@ -83,16 +86,30 @@ def _with_calls(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> 
         machine.warn_of_losses(formula.route, device)
         return device
 
-    calls = {}
-    for nth, (formula, _, last) in plan_tagged_products(jaxpr, device_of, place).items():
+    flat = flatten(jaxpr) if has_products(jaxpr) else jaxpr
+    calls, were_dots = {}, []
+    for nth, (formula, _, last) in plan_tagged_products(flat, device_of, place).items():
         if last:
             calls[id(last)] = _call(formula, last)
-            if jaxpr.eqns[nth].primitive is not gemm_p:
-                _rehearse(types(formula), device_of(last, formula))
-    if not calls:
-        return None
-    equations = [calls.get(id(each), each) for each in jaxpr.eqns]
-    return without_dead_equations(jaxpr.replace(eqns=equations))
+            if flat.eqns[nth].primitive is not gemm_p:
+                were_dots.append((types(formula), device_of(last, formula)))
+    if calls:
+        equations = [calls.get(id(each), each) for each in flat.eqns]
+        jaxpr = flat = without_dead_equations(flat.replace(eqns=equations))
+    bound = ((each, formulas) for each in flat.eqns if (formulas := _formulas(each)))
+    precompile(([*map(types, own)], device_of(each, own[0])) for each, own in bound)
+    for each in were_dots:
+        _rehearse(*each)
+    return jaxpr
+
+
+def _formulas(equation: core.JaxprEqn) -> list[Formula]:
+    """Those that an equation of ours is lowered as. An added pair is first bound anew."""
+    if equation.primitive is gemm_p:
+        return [equation.params["formula"].with_values(equation.invars)]
+    if equation.primitive is pair_p and not equation.params["added"]:
+        return pair.with_values(equation.params["formulas"], equation.invars)
+    return []
 
 
 def _call(formula: Formula, replaced: core.JaxprEqn) -> core.JaxprEqn:
