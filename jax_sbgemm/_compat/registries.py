@@ -31,7 +31,9 @@ def function_behind(primitive: core.Primitive) -> Callable[..., Any] | None:
     if given.keys() != {"fun", "multiple_results"}:
         return None
     function = given["fun"]
-    return function if given["multiple_results"] else lambda *xs, **params: [function(*xs, **params)]
+    return (
+        function if given["multiple_results"] else lambda *xs, **params: [function(*xs, **params)]
+    )
 
 
 def register_jet(primitive: core.Primitive, rule: Callable[..., Any]) -> None:

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     fixed_extents: list[int]  # 0 for one that the kernel reads at run time.
     block_extents: list[int]  # 0 for an axis that the grid does not run over.
     slices: Sequence[int] = ()
+    aliases: Sequence[tuple[int, int]] = ()  # Operands, each with a result that may lie over it.
 
 
 class Plan(ABC):
@@ -68,7 +69,8 @@ def call_kernel(
     launch = launch_with(registers)
     results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
     slices = {"slices": np.array(launch.slices, np.int64)} if launch.slices else {}
-    return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results)(
+    aliases = dict(launch.aliases)
+    return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results, input_output_aliases=aliases)(
         *operands,
         cubin=cubin,
         digest=hashlib.sha256(cubin).hexdigest(),

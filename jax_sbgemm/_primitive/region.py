@@ -1,7 +1,7 @@
 """The equation that stands for a region. It is made while lowering, so nothing transforms it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -11,23 +11,40 @@ from jax.interpreters import mlir
 from jax_sbgemm._compat import spmd
 from jax_sbgemm._ir import Device, Gpu
 from jax_sbgemm._kernels.region.plan import RegionPlan
-from jax_sbgemm._routes.aliasing import guard_result
+from jax_sbgemm._routes.aliasing import guard_overwritten, guard_result
 
 region_p = core.Primitive("sbgemm_region")
 region_p.multiple_results = True
 region_p.def_abstract_eval(lambda *_, avals, **__: avals)
 
 
+class Storage(NamedTuple):
+    """Where results go in a loop's body, which XLA would otherwise copy there."""
+
+    aliases: tuple[tuple[int, int], ...] = ()  # A carry's operand, and the result that replaces it.
+    stacked: tuple[int, ...] = ()  # The results that go only into a scan's stacks.
+
+
 def compute(
-    *operands: jax.Array, plan: RegionPlan, problems: int, gpu: Gpu, avals: Sequence[Any]
+    *operands: jax.Array,
+    plan: RegionPlan,
+    problems: int,
+    gpu: Gpu,
+    avals: Sequence[Any],
+    storage: Storage,
 ) -> list[jax.Array]:
-    results = list(plan.call(operands, problems, gpu))
+    overwritten = dict(storage.aliases)
+    guarded = [guard_overwritten(x) if nth in overwritten else x for nth, x in enumerate(operands)]
+    results = list(plan.call(guarded, problems, gpu, storage.aliases))
     first_sum = len(plan.region.outputs)
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
     # The guard comes last. Else a fusion may get one buffer in both shapes, take it for two, and
     # overwrite the one while it still reads the other.
     shaped = (lax.reshape(x, aval.shape) for x, aval in zip(results, avals, strict=True))
-    return [guard_result(each, Device("cuda", gpu)) for each in shaped]
+    return [
+        guard_result(each, Device("cuda", gpu, stacks_result=nth in storage.stacked))
+        for nth, each in enumerate(shaped)
+    ]
 
 
 def lower(ctx: spmd.RuleContext, *operands: Any, **params: Any) -> Sequence[Any]:

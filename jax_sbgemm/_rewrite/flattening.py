@@ -43,11 +43,11 @@ class Flattener:
         equations, results_of_calls = [], dict[core.Var, Any]()
         for call, opened in zip(jaxpr.eqns, bodies, strict=True):
             if not opened:
-                equations.append(call.replace(invars=_substituted(call.invars, results_of_calls)))
+                equations.append(call.replace(invars=substituted(call.invars, results_of_calls)))
                 continue
             body = self.flatten(opened.body)
             # A body may be inlined many times, so each copy gets variables of its own.
-            arguments = _substituted(opened.arguments, results_of_calls)
+            arguments = substituted(opened.arguments, results_of_calls)
             renamed: dict[core.Var, Any] = dict(zip(body.invars, arguments, strict=True))
             for variable, value in zip(body.constvars, opened.constants, strict=True):
                 renamed[variable] = core.Var(variable.aval)
@@ -55,13 +55,13 @@ class Flattener:
                 equations.append(call.replace([literal], [renamed[variable]], lax.copy_p, {}))
             for inner in body.eqns:
                 renamed |= {each: core.Var(each.aval) for each in inner.outvars}
-                invars = _substituted(inner.invars, renamed)
+                invars = substituted(inner.invars, renamed)
                 outvars = [renamed[each] for each in inner.outvars]
                 source = sources.inlined_source(inner, call)
                 equations.append(inner.replace(invars=invars, outvars=outvars, source_info=source))
-            results = _substituted(body.outvars, renamed)
+            results = substituted(body.outvars, renamed)
             results_of_calls.update(zip(call.outvars, results, strict=True))
-        return jaxpr.replace(eqns=equations, outvars=_substituted(jaxpr.outvars, results_of_calls))
+        return jaxpr.replace(eqns=equations, outvars=substituted(jaxpr.outvars, results_of_calls))
 
 
 def _open_call(equation: core.JaxprEqn) -> Opened | None:
@@ -86,5 +86,5 @@ def has_products(jaxpr: core.Jaxpr) -> bool:
     return any(each.primitive in products for own in (jaxpr, *bodies) for each in own.eqns)
 
 
-def _substituted(atoms: Any, replacements: dict[core.Var, Any]) -> list[Any]:
+def substituted(atoms: Any, replacements: dict[core.Var, Any]) -> list[Any]:
     return [replacements.get(each, each) if isinstance(each, core.Var) else each for each in atoms]

@@ -15,8 +15,7 @@ from jax.interpreters import mlir
 
 from jax_sbgemm._compat import tags
 from jax_sbgemm._rewrite.planning import Place
-from jax_sbgemm._rewrite.rerouting import reroute
-from jax_sbgemm._rewrite.stacking import rewrite_loops
+from jax_sbgemm._rewrite.rerouting import reroute, reroute_loops
 
 
 @dataclass
@@ -87,8 +86,7 @@ def _rewritten(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> Iterator[core.J
     place, lowering.entered = lowering.place, True
     if not lowering.failed:
         try:
-            rerouted = reroute(jaxpr, module, place)
-            jaxpr = rewrite_loops(rerouted, lambda body, at: reroute(body, module, at))
+            jaxpr = reroute_loops(reroute(jaxpr, module, place), module)
         except Exception as error:  # Whatever it is, the program is right without us.
             lowering.failed = True
             warn_of_failure(error)

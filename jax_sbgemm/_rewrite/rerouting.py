@@ -24,6 +24,7 @@ from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
 from jax_sbgemm._rewrite.planning import Place, plan_tagged_products
 from jax_sbgemm._rewrite.regions import finding
+from jax_sbgemm._rewrite.stacking import rewrite_loops
 from jax_sbgemm._routes import dispatch, machine
 from jax_sbgemm._routes.precompiling import precompile
 
@@ -40,6 +41,10 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
     return _untagged(jaxpr)
 
 
+def reroute_loops(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
+    return rewrite_loops(jaxpr, lambda body, place: reroute(body, module, place))
+
+
 def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
     """The regions' kernels are compiled here, while the program can still do without them."""
     if spmd.is_export(module) or not finding.may_have_regions(jaxpr):
@@ -49,7 +54,8 @@ def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -
     rewritten, found = finding.with_regions(jaxpr, gpu, place, spmd.is_partitioned(module))
     with ThreadPoolExecutor(1) as thread:
         compiling = thread.submit(compile_all, [each.plan.stub for each in found.values()], gpu)
-        rewritten = _with_products(rewritten, module, place)
+        # Meanwhile its products, and the regions of its loops, get their kernels too.
+        rewritten = reroute_loops(_with_products(rewritten, module, place), module)
     try:
         compiling.result()
     except CudaError as error:

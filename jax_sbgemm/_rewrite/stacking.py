@@ -1,7 +1,7 @@
-"""Lets a product in a scan write straight into the scan's stacked output.
+"""Lets our calls in a loop write straight into its stacked outputs, and regions into its carry.
 
-A product's result otherwise gets a buffer of its own, and XLA copies it from there: see
-_routes/aliasing.py. Nothing within a scan can read its stacked outputs, so they are safe.
+A result otherwise gets a buffer of its own, and XLA copies it from there: see _routes/aliasing.py.
+Nothing within a scan can read its stacked outputs, so they are safe.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.extend.core.primitives import jit_p
 
 from jax_sbgemm._compat import jaxprs
-from jax_sbgemm._primitive import gemm_p, stacked_gemm_p
+from jax_sbgemm._primitive import gemm_p, region_p, stacked_gemm_p
 from jax_sbgemm._rewrite.dataflow import Dataflow, variables
 from jax_sbgemm._rewrite.planning import Place
 
@@ -21,15 +21,19 @@ Reroute = Callable[[core.Jaxpr, Place], core.Jaxpr]
 
 
 def rewrite_loops(jaxpr: core.Jaxpr, reroute: Reroute) -> core.Jaxpr:
-    """Reroutes each loop's body here, where it is known to be one, and marks a scan's products."""
+    """Reroutes each loop's body here, where it is known to be one, and marks our calls in it."""
     rewritten = {}
-    for loop in (each for each in jaxpr.eqns if each.primitive is lax.while_p):
-        rewritten[id(loop)] = _with_body(loop, reroute(jaxprs.body(loop).jaxpr, Place.LOOP))
-    for scan in (each for each in jaxpr.eqns if each.primitive is lax.scan_p):
-        body, loops = reroute(jaxprs.body(scan).jaxpr, Place.LOOP), _loops(**scan.params)
-        pairs = zip(scan.outvars, body.outvars, strict=True)
-        stacked = [loops and _rank(outer.aval) > _rank(inner.aval) for outer, inner in pairs]
-        rewritten[id(scan)] = _with_body(scan, _marked(body, stacked, reroute))
+    for loop in (each for each in jaxpr.eqns if each.primitive in (lax.while_p, lax.scan_p)):
+        body = reroute(jaxprs.body(loop).jaxpr, Place.LOOP)
+        stacked = _are_stacked(loop.outvars, body.outvars)
+        count = len(body.invars)
+        # A while's condition has operands too, which come first.
+        end = count - sum(_are_stacked(loop.invars[len(loop.invars) - count :], body.invars))
+        carry = body.invars[end - stacked.count(False) : end]
+        body = _carried_in_place(body, dict(zip(carry, body.outvars, strict=False)))
+        if any(stacked) and _loops(**loop.params):
+            body = _marked(body, stacked, reroute)
+        rewritten[id(loop)] = _with_body(loop, body)
     return _replaced(jaxpr, rewritten) if rewritten else jaxpr
 
 
@@ -38,9 +42,35 @@ def _loops(length: Any, unroll: int, **_: Any) -> bool:
     return isinstance(length, int) and length > 1 and unroll == 1
 
 
-def _rank(aval: Any) -> int:
+def _are_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> list[bool]:
     """A token has no shape."""
-    return len(getattr(aval, "shape", ()))
+    ranks = ([len(getattr(x.aval, "shape", ())) for x in each] for each in (outer, inner))
+    return [x > y for x, y in zip(*ranks, strict=True)]
+
+
+def _carried_in_place(body: core.Jaxpr, next_of: dict[core.Var, Any]) -> core.Jaxpr:
+    """A block loads its problems before it stores any, and no other block reads them.
+
+    Only regions may read such a carry, as any other reader might be a view of its buffer.
+    """
+    dataflow, marked = Dataflow(body), {}
+    for call in (each for each in body.eqns if each.primitive is region_p):
+        region, aliases = call.params["plan"].region, {}
+        results = {x: nth for nth, x in enumerate(call.outvars[: len(region.outputs)])}
+        for nth, old in enumerate(variables(call.invars)):
+            readers, new = dataflow.readers(old), next_of.get(old)
+            are_regions = all(each and each.primitive is region_p for each in readers)
+            is_last = readers[-1] is call and call.invars.count(old) == 1
+            if are_regions and is_last and isinstance(new, core.Var) and new in results:
+                ports = region.inputs[nth], region.outputs[results[new]]
+                if not any(port.strides or port.total or port.steps for port in ports):
+                    aliases[nth] = results.pop(new)
+        marked[id(call)] = _with_storage(call, aliases=tuple(aliases.items()))
+    return _replaced(body, marked)
+
+
+def _with_storage(call: core.JaxprEqn, **fields: Any) -> core.JaxprEqn:
+    return call.replace(params=call.params | {"storage": call.params["storage"]._replace(**fields)})
 
 
 def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core.Jaxpr:
@@ -48,8 +78,8 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
     if not any(stacked):
         return body
     dataflow = Dataflow(body)
-    results = variables(each for each, it_is in zip(body.outvars, stacked, strict=True) if it_is)
-    bound = {each for each in results if len(dataflow.readers(each)) == 1}
+    ends = variables(each for each, it_is in zip(body.outvars, stacked, strict=True) if it_is)
+    bound = {each for each in ends if len(dataflow.readers(each)) == 1}
 
     marked = {}
     for equation in reversed(body.eqns):
@@ -60,6 +90,9 @@ def _marked(body: core.Jaxpr, stacked: Sequence[bool], reroute: Reroute) -> core
                 marked[id(equation)] = _with_body(equation, with_marks)
         elif equation.primitive is gemm_p and all(flags):
             marked[id(equation)] = equation.replace(primitive=stacked_gemm_p)
+        elif equation.primitive is region_p and any(flags):
+            results = tuple(nth for nth, it_is in enumerate(flags) if it_is)
+            marked[id(equation)] = _with_storage(equation, stacked=results)
         elif equation.primitive in (lax.reshape_p, lax.squeeze_p) and all(flags):
             bound.update(each for each in variables(equation.invars) if dataflow.only_reader(each))
     return _replaced(body, marked)

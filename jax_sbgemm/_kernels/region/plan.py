@@ -86,13 +86,20 @@ class RegionPlan:
             block_extents=([0, 1] if region.sums else [teams, 0]) + [0] * len(sizes),
         )
 
-    def call(self, operands: Sequence[jax.Array], problems: int, gpu: Gpu) -> Sequence[jax.Array]:
+    def call(
+        self,
+        operands: Sequence[jax.Array],
+        problems: int,
+        gpu: Gpu,
+        aliases: Sequence[tuple[int, int]],
+    ) -> Sequence[jax.Array]:
         """The outputs, and then each block's part of the sums. Only their sizes are right."""
         flat = [
             lax.reshape(each, _shape(port, problems))
             for each, port in zip(operands, self.region.inputs, strict=True)
         ]
-        return call_kernel(self.stub, lambda _: self.launch(problems, gpu), flat, gpu)
+        launch = self.launch(problems, gpu)._replace(aliases=aliases)
+        return call_kernel(self.stub, lambda _: launch, flat, gpu)
 
 
 def fixed_sizes(region: Region) -> list[int]:

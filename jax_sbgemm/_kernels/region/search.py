@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_sbgemm import _cache
@@ -15,7 +15,7 @@ LANES = (1, 2, 4, 8, 16, 32, 64)
 # A kernel's parameter has room for so many words.
 _MOST_ARGUMENTS = 512
 # Longer code takes over ten seconds to compile, and overflows the instruction cache.
-_MOST_INSTRUCTIONS = 8000
+_MOST_INSTRUCTIONS = 9000
 _MOST_BYTES_OF_A_LANE = 768  # Of one value.
 _MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
@@ -40,13 +40,20 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
     fewest = max(terms / _MOST_INSTRUCTIONS, largest / _MOST_BYTES_OF_A_LANE)
     longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
-    # Fewer lanes have longer code, so the first that is too long ends the search.
+    tried = suitable[:_MOST_CANDIDATES]
+    yield from _fitting(region, [x for x in reversed(tried) if x > 1], gpu)
+    # A thread's code may be shorter than a team's, as it shares all equal expressions.
+    yield from _fitting(region, [x for x in tried if x == 1], gpu)
+
+
+def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu) -> Iterator[Draft]:
+    """Up to the first that is too long, as `lanes` get fewer and their code longer."""
     with contextlib.suppress(TooLong):
-        for lanes in reversed(suitable[:_MOST_CANDIDATES]):
-            plan = (candidate := draft(region, lanes, gpu)).plan
-            if plan.work.length > _MOST_INSTRUCTIONS:
+        for candidate in (draft(region, each, gpu) for each in lanes):
+            work = candidate.plan.work
+            if work.length > _MOST_INSTRUCTIONS:
                 break
-            if plan.work.registers <= _MOST_REGISTERS and plan.occupancy(gpu):
+            if work.registers <= _MOST_REGISTERS and candidate.plan.occupancy(gpu):
                 yield candidate
 
 

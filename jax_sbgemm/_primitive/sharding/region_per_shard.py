@@ -83,6 +83,7 @@ def _lower_shard(shards: Shards, batch: str, platform: str, params: dict[str, An
 
     def program(*values: jax.Array) -> list[jax.Array]:
         own: dict[str, Any] = {"problems": math.prod(local.shape(batch)), "avals": avals}
+        own["storage"] = region.Storage()  # A shard's arrays may be copies.
         results, first_sum = region.compute(*values, **params | own), len(ports.outputs)
         if shards.summands > 1:
             results[first_sum:] = (all_reduce(x, shards.sum_groups) for x in results[first_sum:])

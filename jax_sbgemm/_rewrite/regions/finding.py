@@ -13,6 +13,7 @@ from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
 from jax_sbgemm._kernels.region.plan import RegionPlan
 from jax_sbgemm._kernels.region.search import best_plan
 from jax_sbgemm._primitive import region_p
+from jax_sbgemm._primitive.region import Storage
 from jax_sbgemm._primitive.sharding import region_per_shard
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.planning import Place
@@ -25,6 +26,7 @@ from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 # The estimates are rough, so only a clear lead counts. A lone product has routes that are tuned for
 # it and fold much around it, and a cut may run through what XLA would have fused.
 _LEAST_LEAD, _LEAD_OF_A_PRODUCT, _LEAD_OF_A_PART = 1.1, 1.3, 1.5
+_LONG_CODE = 6500  # In instructions.
 
 
 class Found(NamedTuple):
@@ -62,7 +64,7 @@ def with_regions(
 
     `is_split` says whether XLA will split the jaxpr over devices.
     """
-    graph = Graph(flat := without_dead_equations(opening.flatten(jaxpr)))
+    graph = Graph(flat := without_dead_equations(opening.without_copies(opening.flatten(jaxpr))))
     found: dict[int, Found] = {}
     seeds = [flat.eqns[nth] for nth in alternative.seeds(graph)]
     # A loop that waits for its launches can get slower from any change to its step.
@@ -89,22 +91,48 @@ def _grow(
 ) -> Found | None:
     """As large as fits and pays."""
     growth = Growth(graph, seed, batch)
-    members, lead = growth.members(), _LEAST_LEAD
-    while seed in members:
-        description = describe(graph, members, growth.copies(members), may_slice=not is_split)
-        seeds = [nth for nth in members if alternative.is_seed(graph, nth)]
-        is_lone = len(seeds) == 1 and members[seed].operation.name == "product"
-        apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in seeds)
+    problems = math.prod(growth.extents)
+
+    def described(members: Members) -> Description:
+        return describe(graph, members, growth.copies(members), may_slice=not is_split)
+
+    def paying(members: Members, lead: float) -> Found | None:
+        description = described(members)
+        apart = sum(alternative.least_seconds(graph, nth, gpu) for nth in _seeds(graph, members))
         apart -= alternative.wall_bytes(graph, members) / gpu.bandwidth
-        limit, problems = apart / max(lead, _LEAD_OF_A_PRODUCT * is_lone), math.prod(growth.extents)
         may_run = not is_split or _splits(description, gpu)
-        if may_run and (plan := _plan_within(limit, description.region, problems, gpu)):
+        if may_run and (plan := _plan_within(apart / lead, description.region, problems, gpu)):
             saved, ends = apart - plan.seconds(problems, gpu), growth.ends(members)
             return Found(plan, problems, members, description, saved, ends)
+        return None
+
+    def or_its_first_part(whole: Found) -> Found:
+        """Long code misses the instruction cache, and needs more lanes than would be best."""
+        if whole.plan.lanes == 1 or whole.plan.work.length < _LONG_CODE:
+            return whole
+        first = growth.cut(whole.members)
+        rest = {nth: each for nth, each in whole.members.items() if nth not in first}
+        if seed in first and _seeds(graph, rest) and (part := paying(first, _LEAD_OF_A_PART)):
+            left = whole.plan.seconds(problems, gpu) / _LEAST_LEAD - part.plan.seconds(
+                problems, gpu
+            )
+            if _plan_within(left, described(rest).region, problems, gpu):
+                return part
+        return whole
+
+    members, lead = growth.members(), _LEAST_LEAD
+    while seed in members:
+        is_lone = len(_seeds(graph, members)) == 1 and members[seed].operation.name == "product"
+        if found := paying(members, max(lead, _LEAD_OF_A_PRODUCT * is_lone)):
+            return or_its_first_part(found)
         if is_lone:
             break
         members, lead = growth.cut(members), _LEAD_OF_A_PART
     return None
+
+
+def _seeds(graph: Graph, members: Members) -> list[int]:
+    return [nth for nth in members if alternative.is_seed(graph, nth)]
 
 
 def _plan_within(seconds: float, region: Region, problems: int, gpu: Gpu) -> RegionPlan | None:
@@ -136,6 +164,7 @@ def _call(found: Found, seed: Any, gpu: Gpu) -> core.JaxprEqn:
     _, operands, results, placements = found.description
     params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "placements": placements}
     params["avals"] = tuple(each.aval for each in results)
+    params["storage"] = Storage()
     return seed.replace(primitive=region_p, invars=operands, outvars=results, params=params)
 
 

@@ -1,6 +1,5 @@
 """A flat jaxpr's equations, by number, as a region's growth sees them."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -106,7 +105,9 @@ class Graph:
         self.equations: Sequence[Any] = jaxpr.eqns
         self._made_by = {x: each for each in jaxpr.eqns for x in each.outvars}
         # By an equation's `id`, with the equation, so that no other takes that.
-        self._operations: dict[int, tuple[Any, Operation | None]] = earlier._operations if earlier else {}
+        self._operations: dict[int, tuple[Any, Operation | None]] = (
+            earlier._operations if earlier else {}
+        )
         self.makers = {x: nth for nth, each in enumerate(jaxpr.eqns) for x in each.outvars}
         # The jaxpr's caller reads last.
         self.readers: dict[core.Var, list[int]] = defaultdict(list)

@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS
+from jax_sbgemm._primitive import region_p
 from jax_sbgemm._rewrite.dataflow import variables
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
 from jax_sbgemm._rewrite.regions.graph import Graph, Member, count_bytes, is_packed
@@ -59,7 +60,8 @@ class Growth:
         graph = self._graph
         beside = {x for nth in members for x in (*graph.makers_of(nth), *graph.readers_of(nth))}
         stopped = sorted((beside - members.keys()) & self._obstacles.keys())
-        reasons = (f"{graph.equations[x].primitive.name}: {self._obstacles[x]}" for x in stopped)
+        primitives = ((graph.equations[x].primitive, self._obstacles[x]) for x in stopped)
+        reasons = ("another region" if x is region_p else f"{x}: {why}" for x, why in primitives)
         return [*dict.fromkeys(reasons)]
 
     def _trimmed(self, members: Members) -> Members:

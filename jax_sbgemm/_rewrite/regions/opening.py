@@ -10,17 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, registries, tags
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._primitive import pair, pair_p
 from jax_sbgemm._rewrite.dots import types
-from jax_sbgemm._rewrite.flattening import Flattener, Opened
+from jax_sbgemm._rewrite.flattening import Flattener, Opened, substituted
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
 _LONGEST_SIDE_OF_A_PAIR = 32
 _LARGEST_TABLE = LONGEST_SIDE**2
+_COPIES = ("copy", "stop_gradient", "select_n")  # A select, if its cases are all one array.
 
 
 def _open(equation: Any) -> Opened | None:
@@ -49,7 +51,9 @@ def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) ->
     with equation.ctx.manager:
         closed = jax.make_jaxpr(same)(*(each.aval for each in operands))
     fits = closed.out_avals == [each.aval for each in equation.outvars]
-    are_small = all(isinstance(x.dtype, np.dtype) and x.size <= _LARGEST_TABLE for x in closed.consts)
+    are_small = all(
+        isinstance(x.dtype, np.dtype) and x.size <= _LARGEST_TABLE for x in closed.consts
+    )
     if not fits or not are_small or closed.effects:
         return None
     # JAX too would fetch them from their device, to write them into the program.
@@ -72,6 +76,21 @@ def _is_small_table(constant: Any) -> bool:
     """One on a device stays where it is."""
     is_on_host = hasattr(constant, "__array__") and not isinstance(constant, jax.Array)
     return is_on_host and constant.size <= _LARGEST_TABLE
+
+
+def without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """XLA drops them too, and then sees what a loop leaves unchanged. A region would hide that."""
+    equations, originals = [], dict[core.Var, Any]()
+    for equation in jaxpr.eqns:
+        operands, name = substituted(equation.invars, originals), equation.primitive.name
+        first, *others = operands[name == "select_n" :] or [None]
+        is_copy = name in _COPIES and all(each is first for each in others)
+        is_same = is_copy and isinstance(first, core.Var) and first.aval == equation.outvars[0].aval
+        if is_same and tags.allows_regions(equation):
+            originals[equation.outvars[0]] = first
+        else:
+            equations.append(equation.replace(invars=operands))
+    return jaxpr.replace(eqns=equations, outvars=substituted(jaxpr.outvars, originals))
 
 
 flatten = Flattener(_open).flatten
