@@ -21,17 +21,25 @@ def make(name, *arguments):
 
 def launcher(cubin, launch, shapes, addresses):
     """A function that launches it on buffers of these shapes: the operands, then the results."""
-    axes, extents, buffers = iter(launch.axis_of_dimension), [1] * len(launch.fixed_extents), []
+    axes, extents = enumerate(launch.axis_of_dimension), [1] * len(launch.fixed_extents)
+    cuts = {
+        launch.slices[at]: launch.slices[at + 1 : at + 4] for at in range(0, len(launch.slices), 4)
+    }
+    buffers, slices = [], []
     for shape, address in zip(shapes, addresses, strict=True):
-        own, strides, sizes = [next(axes) for _ in shape], [0] * len(extents), {}
-        for nth, axis in enumerate(own):
+        own, strides, sizes, first = [next(axes) for _ in shape], [0] * len(extents), {}, 0
+        for nth, (place, axis) in enumerate(own):
+            start, step, size = cuts.get(place, (0, 1, shape[nth]))
+            first += start * math.prod(shape[nth + 1 :])
             if axis >= 0:
-                strides[axis] = math.prod(shape[nth + 1 :])
-                extents[axis] = sizes[axis] = sizes.get(axis, 1) * shape[nth]
+                strides[axis] = step * math.prod(shape[nth + 1 :])
+                extents[axis] = sizes[axis] = sizes.get(axis, 1) * size
         buffers += [address, *strides]
+        slices += [first, math.prod(shape)]
     covered = zip(extents, launch.block_extents, strict=True)
     blocks = math.prod(-(-extent // size) for extent, size in covered if size)
-    arguments = (ctypes.c_int64 * (len(extents) + len(buffers)))(*extents, *buffers)
+    words = [*extents, *buffers, *slices]
+    arguments = (ctypes.c_int64 * len(words))(*words)
 
     function = make("cuModuleGetFunction", make("cuModuleLoadData", cubin), b"sbgemm")
     call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.shared_bytes)

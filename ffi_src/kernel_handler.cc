@@ -96,6 +96,30 @@ T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
   return *found;
 }
 
+ffi::Span<const int64_t> OptionalNumbers(const ffi::Dictionary& attributes, std::string_view name) {
+  using Numbers = ffi::Span<const int64_t>;
+  return attributes.contains(name) ? Attribute<Numbers>(attributes, name) : Numbers();
+}
+
+// `overwritten` may give each result an operand that it can lie exactly over, or -1.
+std::vector<ffi::AnyBuffer> AllBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                       ffi::Span<const int64_t> overwritten) {
+  std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto found = results.get<ffi::AnyBuffer>(index);
+    Expect(found.has_value(), "a result is not an array");
+    const ffi::AnyBuffer& result = **found;
+    for (size_t other = 0; other < buffers.size(); ++other) {
+      bool may = index < overwritten.size() && overwritten[index] == static_cast<int64_t>(other);
+      if (!may || result.untyped_data() != buffers[other].untyped_data()) {
+        ExpectApart(result, buffers[other]);
+      }
+    }
+    buffers.push_back(result);
+  }
+  return buffers;
+}
+
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       ffi::Dictionary attributes) {
   return ReportErrors([&] {
@@ -117,16 +141,9 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
     auto item_sizes = Attribute<ffi::Span<const int32_t>>(attributes, "item_sizes");
     auto fixed_extents = Attribute<ffi::Span<const int64_t>>(attributes, "fixed_extents");
     auto block_extents = Attribute<ffi::Span<const int64_t>>(attributes, "block_extents");
-    ffi::Span<const int64_t> slices;
-    if (attributes.contains("slices")) slices = Attribute<decltype(slices)>(attributes, "slices");
+    auto slices = OptionalNumbers(attributes, "slices");
 
-    std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
-    for (size_t index = 0; index < results.size(); ++index) {
-      auto result = results.get<ffi::AnyBuffer>(index);
-      Expect(result.has_value(), "a result is not an array");
-      for (const ffi::AnyBuffer& earlier : buffers) ExpectApart(**result, earlier);
-      buffers.push_back(**result);
-    }
+    auto buffers = AllBuffers(operands, results, OptionalNumbers(attributes, "overwritten"));
     Axes axes(buffers, axis_of_dimension, fixed_extents.size(), slices);
     CheckBuffers(buffers, axes, item_sizes, fixed_extents);
     unsigned blocks = CountBlocks(axes, block_extents);

@@ -19,6 +19,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+FEW_CASES = 3  # The last ones are reported one by one, so that one that hangs is named.
 WORKER_SETTINGS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "OMP_NUM_THREADS": "1",
@@ -81,15 +82,18 @@ def main():
         ProcessPoolExecutor(options.workers, spawn, start_worker, (folder, options.kind)) as pool,
     ):
         run = functools.partial(run_case, options.kind, options.seed)
-        for done in as_completed(pool.submit(run, number) for number in numbers):
+        waiting = {pool.submit(run, number): number for number in numbers}
+        for done in as_completed([*waiting]):
             route, mismatch = done.result()
+            del waiting[done]
             routes[route] += 1
             if mismatch:
                 mismatches += 1
                 say(mismatch)
-            if routes.total() % 100 == 0 or routes.total() == options.cases:
+            if routes.total() % 100 == 0 or len(waiting) < FEW_CASES:
                 seconds = time.monotonic() - start
-                say(f"{routes.total()} cases, {mismatches} mismatches, {seconds:.0f} s")
+                oldest = f", waiting for {min(waiting.values())}" if waiting else ""
+                say(f"{routes.total()} cases, {mismatches} mismatches, {seconds:.0f} s{oldest}")
     say("by route:", ", ".join(f"{route} {count}" for route, count in routes.most_common()))
     return int(mismatches > 0)
 

@@ -14,7 +14,7 @@ import conftest  # noqa: F401 (Sets the path, and JAX's options.)
 import jax
 import numpy as np
 from region_variants import REGION_VARIANTS
-from variants import PAIRS, VARIANTS, assert_formula
+from variants import PAIRS, SLICED, VARIANTS, assert_formula
 
 from benchmarks import driver
 from jax_sbgemm._cuda import runtime
@@ -46,7 +46,7 @@ def call_by_driver(stub, launch_with, operands, gpu):
 
 
 def main():
-    gpu, variants = describe_gpu(0), VARIANTS + PAIRS
+    gpu, variants = describe_gpu(0), VARIANTS + PAIRS + SLICED
     driver.call("cuCtxSetCurrent", driver.make("cuDevicePrimaryCtxRetain", 0))
     any_plan.call_kernel = region_plan.call_kernel = call_by_driver
     plans = [variant.plan(gpu) for variant in variants]

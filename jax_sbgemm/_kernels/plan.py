@@ -68,7 +68,9 @@ def call_kernel(
     cubin, registers = compiler.compiled(runtime.nvrtc(), stub, gpu.capability)
     launch = launch_with(registers)
     results = [jax.ShapeDtypeStruct(*each) for each in launch.results]
-    slices = {"slices": np.array(launch.slices, np.int64)} if launch.slices else {}
+    under = {result: operand for operand, result in launch.aliases}
+    overwritten = [under.get(nth, -1) for nth in range(len(results))] if under else ()
+    optional = {"slices": launch.slices, "overwritten": overwritten}
     aliases = dict(launch.aliases)
     return jax.ffi.ffi_call(runtime.KERNEL_TARGET, results, input_output_aliases=aliases)(
         *operands,
@@ -80,7 +82,7 @@ def call_kernel(
         item_sizes=np.array(launch.item_sizes, np.int32),
         fixed_extents=np.array(launch.fixed_extents, np.int64),
         block_extents=np.array(launch.block_extents, np.int64),
-        **slices,
+        **{name: np.array(numbers, np.int64) for name, numbers in optional.items() if numbers},
     )
 
 

@@ -178,6 +178,13 @@ def test_a_result_over_an_operand_is_an_error(
         replace(call, options={"input_output_aliases": {overwritten: 0}}).run()
 
 
+def test_so_is_one_over_another_operand_than_the_call_allows(record, fresh_caches):
+    call = record(sb.gemm, [SQUARES, SQUARES], SQUARES, SQUARES, route="kernel")
+    attributes = call.attributes | {"overwritten": np.array([0], np.int64)}
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a result overlaps another buffer"):
+        replace(call, attributes=attributes, options={"input_output_aliases": {1: 0}}).run()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("route", ["kernel", "cublas"])
 def test_so_is_a_partial_overlap_that_xla_arranges(monkeypatch, fresh_caches, route):

@@ -1,6 +1,7 @@
 """A product is right whatever XLA does with the buffers around it."""
 
 import functools
+import re
 from dataclasses import replace
 
 import gpu_compiler as compiling
@@ -181,6 +182,21 @@ def test_a_scan_still_has_its_products_written_straight_into_the_stack(gpu_compi
     (call,) = compiling.calls(text)
     assert call.is_ours and not call.is_unsafe
     assert bool(call.stores_into) == FUSES_SLICES
+
+
+@needs_compiler
+def test_a_region_in_a_scan_writes_its_carry_and_its_stack_with_no_copy(gpu_compiler):
+    def step(x, a):
+        x = jnp.linalg.solve(a, x) * lax.optimization_barrier(a[0, 0, 0])
+        return x, x @ a
+
+    x, a = (jax.ShapeDtypeStruct((*steps, 400_000, 4, 4), "float32") for steps in ((), (3,)))
+    text = gpu_compiler.compile(
+        sb.accelerate(lambda x, a: lax.scan(step, x, a)), x, a, donate_argnums=0
+    )
+    (call,) = compiling.calls(text)
+    assert bool(call.stores_into) == FUSES_SLICES
+    assert not re.search(r"f32\[400000,[\d,]+\]\S* copy\(", text)
 
 
 @needs_compiler

@@ -4,6 +4,7 @@ A program is written for one problem, and mapped over one or two batch axes that
 its arguments, or that some lack. The reference is the same program in 64 bits on the CPU.
 """
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -92,12 +93,15 @@ class Program:
     batch: list  # Of each vmap, from the innermost: its extent, in_axes and out_axes.
     lanes: int | None
     gradient: bool
+    setting: str = ""  # What surrounds the mapped program: "slices", a "scan" or a "while".
     route = "regions"
 
     def function(self):
         f = self._steps
         for _, in_axes, out_axes in self.batch:
             f = jax.vmap(f, in_axes, out_axes)
+        if self.setting:
+            f = functools.partial(getattr(self, f"_in_{self.setting}"), f)
         if not self.gradient:
             return f
         return jax.grad(lambda *xs: sum((y * y.conj()).real.sum() for y in f(*xs)), (0, 1))
@@ -123,6 +127,35 @@ class Program:
             tolerance = TOLERANCES[self.dtype] * max(np.abs(wanted).max(), 0.1)
             np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance, equal_nan=False)
 
+    def _in_slices(self, f, *arguments):
+        """Of the outermost batch axis, with a start and a step for each argument."""
+        (extent, in_axes, _), rng = self.batch[-1], random.Random(f"slices of {self.name}")
+        count = (extent + 2) // 3
+
+        def sliced(x, axis):
+            step = rng.choice([1, 2, 3])
+            start = rng.randint(0, extent - 1 - (count - 1) * step)
+            end = start + (count - 1) * step + 1
+            return x if axis is None else lax.slice_in_dim(x, start, end, step, axis)
+
+        return f(*map(sliced, arguments, in_axes))
+
+    def _step(self, f, x, y, at):
+        """The barrier keeps the loop out of the kernel."""
+        first, *others = f(x, y, lax.optimization_barrier(at))
+        return x / 2 + first / (1 + (first * first.conj()).real) / self.size, others
+
+    def _in_scan(self, f, x, y, at):
+        return jax.tree.leaves(
+            lax.scan(lambda x, y: self._step(f, x, y, at), x, jnp.stack([y, -y]))
+        )
+
+    def _in_while(self, f, x, y, at):
+        def step(carry):
+            return carry[0] + 1, self._step(f, carry[1], y, at)[0]
+
+        return lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1:]
+
     def _steps(self, x, y, at):
         rng, values = random.Random(self.name), [y, x]
         for _ in range(rng.randint(1, 3)):
@@ -143,4 +176,8 @@ def draw(seed, number, sizes=SIZES):
     batch = [axis(BATCHES), *[axis([2, 3, 9])] * (rng.random() < 0.3)]
     rng.shuffle(batch)
     lanes = rng.choice([None, *(x for x in (1, 2, 4, 8, 16, 32, 64) if size**2 <= 40 * x)])
-    return Program(name, size, rng.choice(list(TOLERANCES)), batch, lanes, rng.random() < 0.4)
+    dtype, gradient = rng.choice(list(TOLERANCES)), rng.random() < 0.4
+    setting = {0: "slices", 1: "scan", 4: "scan" if gradient else "while"}.get(number % 5, "")
+    if setting in ("scan", "while"):  # The first result is the next step's first argument.
+        batch = [(extent, in_axes, in_axes[0]) for extent, in_axes, _ in batch]
+    return Program(name, size, dtype, batch, lanes, gradient, setting)

@@ -12,6 +12,9 @@ from jax_sbgemm._kernels.region.code import TooLong
 from jax_sbgemm._kernels.region.plan import make_plan
 from jax_sbgemm._rewrite.regions import alternative, finding, growth
 
+# Longer than the planner's. Beyond it a kernel can take minutes to compile, so the region is cut.
+LONGEST_CODE = 13_000
+
 
 @contextlib.contextmanager
 def forced(lanes=None, batch=None):
@@ -33,7 +36,8 @@ def forced(lanes=None, batch=None):
 
     def best_plan(region, gpu):
         with contextlib.suppress(TooLong):
-            return make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
+            plan = make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
+            return plan if plan and plan.work.length <= LONGEST_CODE else None
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finding, "with_regions", with_regions)

@@ -39,6 +39,11 @@ def loop(a, shared, strided, at):
     return jax.tree.leaves(jax.lax.scan(step, (a, shared[0]), stacks))
 
 
+def slices(a, shared, strided, at):
+    """The last slice ends where its array does."""
+    return [jnp.sin(a[0:-2:2] @ a[1:-1:2] @ shared) + a[2::2]]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
@@ -79,4 +84,5 @@ REGION_VARIANTS = [
     RegionVariant("float32", 8, 32, 65),
     RegionVariant("float64", 7, 64, 65),
     RegionVariant("float32", 3, 4, 69, loop),
+    RegionVariant("float32", 8, 4, 257, slices),
 ]

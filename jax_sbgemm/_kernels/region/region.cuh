@@ -10,8 +10,8 @@ struct Port {
   int size, row, pitch;  // Of one problem.
   int stride;            // From one problem to the next, or 0 if they share the array.
   i64 total;             // Of an array that lacks a batch axis or is sliced, and otherwise 0.
-  int chunk;             // With strides, what one aligned copy can move. 0 if they scatter a problem.
-  bool is_cached;        // Whether its copies pass through the L1 cache.
+  int chunk;       // With strides, what one aligned copy can move. 0 if they scatter a problem.
+  bool is_cached;  // Whether its copies pass through the L1 cache.
 };
 
 // What a problem's or an element's number adds to an address in global memory.

@@ -1,0 +1,76 @@
+"""Arithmetic on constants, which is worked out when a region is compiled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import region_forcing
+from jax import lax
+from region_forcing import assert_close, on_cpu, run
+
+import jax_sbgemm as sb
+
+pytestmark = pytest.mark.usefixtures("planned_for_gpu")
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -1e30, np.inf, np.nan]
+
+
+def arithmetic(x, y):
+    functions = [lax.add, lax.sub, lax.mul, lax.div, lax.lt, lax.gt]
+    results = [f(x, y).astype(x.dtype) for f in functions]
+    return results + [f(x) for f in (lax.neg, lax.square, lax.sqrt, lax.exp, lambda x: -lax.neg(x))]
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-6)
+        np.testing.assert_array_equal(*(np.signbit(x) & (x == x) for x in (result, wanted)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("constants", ["x", "y", "xy"])
+def test_special_values(dtype, constants):
+    """The reference has them as arguments, so that XLA cannot simplify."""
+    grids = np.meshgrid(*[np.array(SPECIAL, dtype)] * 2)
+    x, y = (np.stack([each] * 3) for each in grids)
+
+    def table(other, axis):
+        scalars = [jnp.full_like(other[:, :1, :1], each) for each in SPECIAL]
+        return jnp.broadcast_to(jnp.concatenate(scalars, axis), other.shape)
+
+    def f(x, y):
+        own = table(x, 2) if "x" in constants else x, table(y, 1) if "y" in constants else y
+        return jnp.stack([*arithmetic(*own), x + y], 1)
+
+    with region_forcing.forced(1, len(x)) as regions:
+        results = jax.jit(sb.accelerate(f))(x, y)
+    (found,) = regions
+    assert {"div", "sqrt"} <= {step.name for step in found.plan.region.steps}
+    assert_same(results.swapaxes(0, 1)[:-1], on_cpu(arithmetic, x, y))
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_constant_zero_in_a_product_keeps_nan(lanes):
+    x = oracle.random((70, 3, 3), "float64")
+    x[0, 0, 0], x[1, 1, 2] = np.nan, np.inf
+    results = run(lambda x: x @ (-jnp.eye(3) @ jnp.tri(3)) + 1, x, lanes=lanes)
+    with np.errstate(invalid="ignore"):
+        expected = (x[..., None] * -np.tri(3)[None, None]).sum(-2) + 1
+    np.testing.assert_allclose(results, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_forward_derivative_at_zero_takes_its_constants_into_the_kernel(lanes):
+    def turn(v):
+        skew, size = jnp.cross(jnp.eye(3), v[None]), v @ v
+        return jnp.where(size < 1e-3, jnp.eye(3) + skew + skew @ skew / 2, skew @ skew @ skew)
+
+    def f(a):
+        jacobian = jax.jacfwd(lambda v: jnp.sin(a @ turn(v) @ a).ravel())(jnp.zeros(3))
+        return jacobian.T @ jacobian
+
+    a = oracle.random((70, 3, 3), "float64")
+    with region_forcing.forced(lanes) as regions:
+        results = jax.jit(sb.accelerate(jax.vmap(f)))(a)
+    assert_close(results, on_cpu(jax.vmap(f), a))
+    assert [len(each.plan.region.inputs) for each in regions] == [1]

@@ -1,0 +1,61 @@
+"""Regions in the body of a loop that stays one: where their results go."""
+
+import jax
+import jax.numpy as jnp
+import oracle
+import pytest
+import region_forcing
+from jax import lax
+from region_forcing import assert_close, on_cpu
+
+import jax_sbgemm as sb
+
+pytestmark = pytest.mark.usefixtures("planned_for_gpu")
+
+
+def mixed(x, y):
+    return jnp.tanh(x @ y), jnp.sin(y @ x)
+
+
+def in_while(step):
+    def f(x, y, scale):
+        def body(carry):
+            return carry[0] + 1, *step(*carry[1:], scale)
+
+        return lax.while_loop(lambda carry: carry[0] < 3 + 0 * scale[0, 0, 0], body, (0, x, y))[1:]
+
+    return f
+
+
+def in_scan(step):
+    def f(x, y, scale):
+        def body(carry, nth):
+            carry = step(*carry, scale)
+            return carry, (carry[0] + carry[1], lax.optimization_barrier(nth))
+
+        return lax.scan(body, (x, y), jnp.arange(1.0, 4.0))
+
+    return f
+
+
+STEPS = {
+    "both": (lambda x, y, scale: mixed(x * scale, y), 2),
+    "swapped": (lambda x, y, scale: (jnp.tanh(x @ y @ scale), x), 0),
+    "one is read later": (lambda x, y, scale: (jnp.tanh(x @ y), jnp.roll(y, 1, 0)), 1),
+    "one is sliced too": (lambda x, y, scale: mixed(x + jnp.roll(x, 1, 0), y), 1),
+    "one is unchanged": (lambda x, y, scale: (jnp.tanh(x @ y), jnp.where(x > 0, y, y.copy())), 1),
+    "transposed batch": (lambda x, y, scale: (jnp.tanh(x.T @ y.T).T, y), 0),
+}
+
+
+@pytest.mark.parametrize("loop", [in_while, in_scan])
+@pytest.mark.parametrize("name", STEPS)
+def test_a_carry_is_overwritten_only_where_that_is_safe(loop, name):
+    step, count = STEPS[name]
+    shape = (3, 3, 131) if name == "transposed batch" else (131, 3, 3)
+    arguments = [oracle.random(shape, "float64", seed) for seed in range(3)]
+    with region_forcing.forced() as regions:
+        lowered = jax.jit(sb.accelerate(loop(step))).lower(*arguments)
+    assert_close(lowered.compile()(*arguments), on_cpu(loop(step), *arguments))
+    assert regions and "stablehlo.while" in lowered.as_text()
+    assert lowered.as_text().count("#stablehlo.output_operand_alias") == count
