@@ -79,6 +79,13 @@ def is_plain_scan(equation: Any) -> bool:
     return is_scan and is_plain(equation, known) and not body(equation).consts
 
 
+def is_plain_while(equation: Any) -> bool:
+    known = ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")
+    if equation.primitive is not jax.lax.while_p or not is_plain(equation, known):
+        return False
+    return not (equation.effects or equation.params["cond_jaxpr"].consts or body(equation).consts)
+
+
 def body(call: Any) -> Any:
     """The closed jaxpr of a loop, or of a call that `called` takes."""
     return call.params[_BODY[call.primitive.name]]

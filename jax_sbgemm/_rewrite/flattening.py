@@ -40,28 +40,32 @@ class Flattener:
         return opened if opened and len(self.flatten(opened.body).eqns) <= _LONGEST_BODY else None
 
     def _inline(self, jaxpr: core.Jaxpr, bodies: Sequence[Opened | None]) -> core.Jaxpr:
-        equations, results_of_calls = [], dict[core.Var, Any]()
+        equations, results_of_calls = list[core.JaxprEqn](), dict[core.Var, Any]()
         for call, opened in zip(jaxpr.eqns, bodies, strict=True):
             if not opened:
                 equations.append(call.replace(invars=substituted(call.invars, results_of_calls)))
                 continue
-            body = self.flatten(opened.body)
-            # A body may be inlined many times, so each copy gets variables of its own.
             arguments = substituted(opened.arguments, results_of_calls)
-            renamed: dict[core.Var, Any] = dict(zip(body.invars, arguments, strict=True))
-            for variable, value in zip(body.constvars, opened.constants, strict=True):
-                renamed[variable] = core.Var(variable.aval)
-                literal = core.Literal(value, variable.aval)
-                equations.append(call.replace([literal], [renamed[variable]], lax.copy_p, {}))
-            for inner in body.eqns:
-                renamed |= {each: core.Var(each.aval) for each in inner.outvars}
-                invars = substituted(inner.invars, renamed)
-                outvars = [renamed[each] for each in inner.outvars]
-                source = sources.inlined_source(inner, call)
-                equations.append(inner.replace(invars=invars, outvars=outvars, source_info=source))
-            results = substituted(body.outvars, renamed)
+            flat = Opened(self.flatten(opened.body), arguments, opened.constants)
+            results = append_copy(equations, call, flat)
             results_of_calls.update(zip(call.outvars, results, strict=True))
         return jaxpr.replace(eqns=equations, outvars=substituted(jaxpr.outvars, results_of_calls))
+
+
+def append_copy(equations: list[core.JaxprEqn], call: core.JaxprEqn, opened: Opened) -> list[Any]:
+    """Returns its results. A body may be inlined many times, so each copy has its own variables."""
+    body = opened.body
+    renamed: dict[core.Var, Any] = dict(zip(body.invars, opened.arguments, strict=True))
+    for variable, value in zip(body.constvars, opened.constants, strict=True):
+        renamed[variable] = core.Var(variable.aval)
+        literal = core.Literal(value, variable.aval)
+        equations.append(call.replace([literal], [renamed[variable]], lax.copy_p, {}))
+    for inner in body.eqns:
+        renamed |= {each: core.Var(each.aval) for each in inner.outvars}
+        invars, outvars = substituted(inner.invars, renamed), [renamed[x] for x in inner.outvars]
+        source = sources.inlined_source(inner, call)
+        equations.append(inner.replace(invars=invars, outvars=outvars, source_info=source))
+    return substituted(body.outvars, renamed)
 
 
 def _open_call(equation: core.JaxprEqn) -> Opened | None:

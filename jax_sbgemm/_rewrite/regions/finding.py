@@ -17,7 +17,7 @@ from jax_sbgemm._primitive.region import Storage
 from jax_sbgemm._primitive.sharding import region_per_shard
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.planning import Place
-from jax_sbgemm._rewrite.regions import alternative, opening
+from jax_sbgemm._rewrite.regions import alternative, opening, whiles
 from jax_sbgemm._rewrite.regions.description import Description, describe
 from jax_sbgemm._rewrite.regions.graph import Graph
 from jax_sbgemm._rewrite.regions.growth import Growth, Members
@@ -51,7 +51,7 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
     equations = filter(tags.allows_regions, opening.flatten_for_kernel(jaxpr).eqns)
     return any(
         may_have_regions(jaxprs.body(x).jaxpr)
-        if jaxprs.is_plain_scan(x)
+        if jaxprs.is_plain_scan(x) or jaxprs.is_plain_while(x)
         else x.primitive.name in names
         for x in equations
     )
@@ -60,12 +60,18 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
 def with_regions(
     jaxpr: core.Jaxpr, gpu: Gpu, place: Place, is_split: bool = False
 ) -> tuple[core.Jaxpr, dict[int, Found]]:
-    """The very same jaxpr if it has none. Regions are listed by the `id` of their parameters.
+    """The very same jaxpr if nothing changes. Regions are listed by the `id` of their parameters.
 
     `is_split` says whether XLA will split the jaxpr over devices.
     """
-    graph = Graph(flat := without_dead_equations(opening.without_copies(opening.flatten(jaxpr))))
-    found: dict[int, Found] = {}
+
+    def has_regions(body: core.Jaxpr) -> bool:
+        return may_have_regions(body) and bool(with_regions(body, gpu, Place.LOOP)[1])
+
+    flat = opening.simplified(jaxpr)
+    if not is_split and (rotated := whiles.rotate(flat, has_regions)):
+        jaxpr = flat = rotated
+    graph, found = Graph(flat), dict[int, Found]()
     seeds = [flat.eqns[nth] for nth in alternative.seeds(graph)]
     # A loop that waits for its launches can get slower from any change to its step.
     if place is Place.LOOP and all(each.primitive.name not in FACTORIZATIONS for each in seeds):

@@ -15,6 +15,7 @@ from jax.extend import core
 from jax_sbgemm._compat import jaxprs, registries, tags
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._primitive import pair, pair_p
+from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import Flattener, Opened, substituted
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
@@ -41,9 +42,7 @@ def _open(equation: Any) -> Opened | None:
     if is_foreign and (function := registries.function_behind(equation.primitive)):
         return _traced(equation, functools.partial(function, **equation.params), equation.invars)
     closed, arguments = jaxprs.what_runs_on_cuda(equation)
-    if not closed or not all(map(_is_small_table, closed.consts)):
-        return None
-    return Opened(closed.jaxpr, arguments, closed.consts)
+    return closed and _with_tables(closed, arguments)
 
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
@@ -51,13 +50,14 @@ def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) ->
     with equation.ctx.manager:
         closed = jax.make_jaxpr(same)(*(each.aval for each in operands))
     fits = closed.out_avals == [each.aval for each in equation.outvars]
-    are_small = all(
-        isinstance(x.dtype, np.dtype) and x.size <= _LARGEST_TABLE for x in closed.consts
-    )
-    if not fits or not are_small or closed.effects:
+    return _with_tables(closed, operands) if fits and not closed.effects else None
+
+
+def _with_tables(closed: Any, arguments: Sequence[Any]) -> Opened | None:
+    """JAX too would fetch its constants from their device, to write them into the program."""
+    if not all(map(_is_small_table, closed.consts)):
         return None
-    # JAX too would fetch them from their device, to write them into the program.
-    return Opened(closed.jaxpr, operands, jax.device_get(list(closed.consts)))
+    return Opened(closed.jaxpr, arguments, jax.device_get(list(closed.consts)))
 
 
 def _is_small_pair(equation: Any) -> bool:
@@ -73,12 +73,17 @@ def _open_in_kernel(equation: Any) -> Opened | None:
 
 
 def _is_small_table(constant: Any) -> bool:
-    """One on a device stays where it is."""
-    is_on_host = hasattr(constant, "__array__") and not isinstance(constant, jax.Array)
-    return is_on_host and constant.size <= _LARGEST_TABLE
+    is_plain = isinstance(getattr(constant, "dtype", None), np.dtype)
+    is_at_hand = not isinstance(constant, jax.Array) or len(constant.devices()) == 1
+    return is_plain and is_at_hand and constant.size <= _LARGEST_TABLE
 
 
-def without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
+def simplified(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """As regions are looked for in it."""
+    return without_dead_equations(_without_copies(flatten(jaxpr)))
+
+
+def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """XLA drops them too, and then sees what a loop leaves unchanged. A region would hide that."""
     equations, originals = [], dict[core.Var, Any]()
     for equation in jaxpr.eqns:

@@ -1,0 +1,124 @@
+"""Moves a `while_loop`'s test to the end of its body, where a region can take it in.
+
+The host waits for the test in every step, so each launch counts. Under `vmap` the test has a flag
+for each problem. JAX would work that out twice a step, and select the whole carry by it.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jax_sbgemm._compat import jaxprs, spmd
+from jax_sbgemm._rewrite.dataflow import Dataflow, without_dead_equations
+from jax_sbgemm._rewrite.flattening import Opened, append_copy
+from jax_sbgemm._rewrite.regions import axes, opening
+
+
+def rotate(flat: core.Jaxpr, has_regions: Callable[[core.Jaxpr], bool]) -> core.Jaxpr | None:
+    """Only the loops whose bodies then have regions. None if there are none."""
+    dataflow, equations, is_changed = Dataflow(flat), list[core.JaxprEqn](), False
+    for each in flat.eqns:
+        own = _rotated(each, dataflow) if _waits_for_arrays(each) else None
+        if own and has_regions(jaxprs.body(own[-1]).jaxpr):
+            equations += own
+            is_changed = True
+        else:
+            equations.append(each)
+    return opening.simplified(flat.replace(eqns=equations)) if is_changed else None
+
+
+def _waits_for_arrays(loop: Any) -> bool:
+    """If its test reads only scalars, XLA may count the steps, and then waits for none."""
+    if not jaxprs.is_plain_while(loop) or not axes.is_ordinary(loop, loop.invars):
+        return False
+    if not spmd.common_mesh([each.aval for each in loop.invars]).empty:
+        return False
+    test: Any = without_dead_equations(loop.params["cond_jaxpr"].jaxpr)
+    read = [*test.outvars, *(atom for each in test.eqns for atom in each.invars)]
+    return any(each.aval.size > 1 for each in read)
+
+
+def _rotated(loop: Any, outside: Dataflow) -> list[core.JaxprEqn]:
+    """The first test, and then the loop. Its carry starts with what `_append_test` gives."""
+    count, before = len(loop.invars) - len(loop.outvars), list[core.JaxprEqn]()
+    constants, initial = loop.invars[:count], loop.invars[count:]
+    flags = _append_test(before, loop, constants, initial)
+    step = _step(loop, flags, [_table(each, outside) for each in constants])
+
+    firsts, finals = flags + initial, _like(flags) + loop.outvars
+    kept = _live(step, {0, *(nth for nth, each in enumerate(finals) if outside.readers(each))})
+    firsts, finals, carry, results = (
+        [each[nth] for nth in kept] for each in (firsts, finals, step.invars[count:], step.outvars)
+    )
+    step = _jaxpr(step, step.invars[:count] + carry, step.eqns, results)
+    test = _jaxpr(step, carry, [], carry[:1])
+    params = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
+    params |= {"cond_nconsts": 0, "body_nconsts": count}
+    return [*before, loop.replace(constants + firsts, finals, params=params)]
+
+
+def _step(loop: Any, flags: Sequence[Any], tables: Sequence[Any]) -> core.Jaxpr:
+    """The body and then the test. A constant that has a table is not read, so a region folds it."""
+    arguments, old_flags, old = _like(loop.invars[: len(tables)]), _like(flags), _like(loop.outvars)
+    constants = [_like([x])[0] if table else x for x, table in zip(arguments, tables, strict=True)]
+    pairs = zip(constants, tables, strict=True)
+    equations = [loop.replace([table], [x], lax.copy_p, {}) for x, table in pairs if table]
+    body = jaxprs.body(loop).jaxpr
+    new = append_copy(equations, loop, Opened(body, constants[loop.params["cond_nconsts"] :] + old))
+    if len(flags) > 1:
+        new = [
+            _append(equations, loop, _where, old_flags[1], *x) for x in zip(new, old, strict=True)
+        ]
+    results = _append_test(equations, loop, constants, new) + new
+    return opening.simplified(_jaxpr(body, arguments + old_flags + old, equations, results))
+
+
+def _live(step: core.Jaxpr, wanted: Collection[int]) -> list[int]:
+    """The places in the carry that those depend on. XLA could not drop a region's other results."""
+    carry = step.invars[-len(step.outvars) :]
+    while True:
+        dataflow = Dataflow(_jaxpr(step, step.invars, step.eqns, [step.outvars[x] for x in wanted]))
+        needed = {*wanted, *(nth for nth, each in enumerate(carry) if dataflow.readers(each))}
+        if len(needed) == len(wanted):
+            return sorted(needed)
+        wanted = needed
+
+
+def _append_test(
+    equations: list[core.JaxprEqn], loop: Any, constants: Sequence[Any], carry: Sequence[Any]
+) -> list[Any]:
+    """Returns whether the loop goes on. Under `vmap`, also whether each problem does."""
+    arguments = [*constants[: loop.params["cond_nconsts"]], *carry]
+    (flag,) = append_copy(equations, loop, Opened(loop.params["cond_jaxpr"].jaxpr, arguments))
+    return [_append(equations, loop, jnp.any, flag), flag] if flag.aval.ndim else [flag]
+
+
+def _where(flags: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return lax.select(lax.broadcast_in_dim(flags, old.shape, range(flags.ndim)), new, old)
+
+
+def _append(equations: list[core.JaxprEqn], loop: Any, f: Callable[..., Any], *atoms: Any) -> Any:
+    with loop.ctx.manager, jax.enable_x64():
+        closed = jax.make_jaxpr(f)(*(each.aval for each in atoms))
+    return append_copy(equations, loop, Opened(closed.jaxpr, atoms))[0]
+
+
+def _table(atom: Any, dataflow: Dataflow) -> core.Literal | None:
+    """Its value, if that is written in the program."""
+    maker = dataflow.maker(atom)
+    source = maker.invars[0] if maker and maker.primitive is lax.copy_p else atom
+    return source if isinstance(source, core.Literal) else None
+
+
+def _like(atoms: Sequence[Any]) -> list[core.Var]:
+    return [core.Var(each.aval) for each in atoms]
+
+
+def _jaxpr(source: core.Jaxpr, arguments: Any, equations: Any, results: Any) -> core.Jaxpr:
+    names = source.debug_info.with_unknown_names()
+    whole = source.replace(invars=arguments, eqns=equations, outvars=results, debug_info=names)
+    return without_dead_equations(whole)
