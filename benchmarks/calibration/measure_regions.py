@@ -69,7 +69,7 @@ def plans_of(name):
         for x, port in zip(found.description.operands, region.inputs, strict=True)
     ]
     plans = [
-        plan.make_plan(region, each.plan.lanes, H100, [threads])
+        plan.draft(region, each.plan.lanes, H100, [threads], each.is_compact).finished(H100)
         for each in search.candidates(region, H100)
         for threads in plan.THREADS
         if threads >= each.plan.lanes

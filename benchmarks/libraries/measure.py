@@ -45,8 +45,9 @@ def relative_difference(results, expected):
 def time_by_kernel(call):
     launches, milliseconds = Counter(), Counter()
     for kernel in kernels_of(call):
-        launches[kernel.name[:60]] += 1
-        milliseconds[kernel.name[:60]] += kernel.seconds * 1e3
+        name = f"{kernel.name[:40]} {kernel.operation}"  # Our kernels all have one name.
+        launches[name] += 1
+        milliseconds[name] += kernel.seconds * 1e3
     rows = [(name, launches[name], ms) for name, ms in milliseconds.most_common(MOST_KERNELS)]
     rows.append((f"all {len(launches)} kernels", launches.total(), milliseconds.total()))
     return tabulate(rows, ("kernel", "launches", "ms"), floatfmt=".3f")

@@ -49,7 +49,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
     def plans(*args: Any, **kwargs: Any) -> Plans:
         device = _device(target)
         call, arrays = on_arrays(f, args, kwargs)
-        jaxpr = jaxprs.live_jaxpr(jax.make_jaxpr(call)(arrays))
+        jaxpr = jaxprs.live_jaxpr(jaxprs.traced(call, arrays))
         shardings = [*map(_sharding, jax.tree.leaves((args, kwargs))), *jaxprs.shardings(jaxpr)]
         spread = any(getattr(each, "num_devices", 1) > 1 for each in shardings)
 

@@ -1,6 +1,6 @@
 """What is inside a jaxpr's equations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,17 @@ from jax.interpreters import partial_eval
 
 from jax_sbgemm._compat.spmd import is_unreduced
 from jax_sbgemm._compat.tags import REGIONS_TAG, TAG
+from jax_sbgemm._compat.versions import private
 
 _BODY_OF_CALL = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _BODY = _BODY_OF_CALL | {"scan": "jaxpr", "while": "body_jaxpr"}
+
+
+def traced(f: Callable[..., Any], *arguments: Any) -> Any:
+    """The closed jaxpr that lowering would get. JAX first expands its high-level primitives."""
+    closed = jax.make_jaxpr(f)(*arguments)
+    expand = private("jax._src.interpreters.partial_eval", "lower_jaxpr2", None)
+    return expand(closed) if expand and closed.jaxpr.is_high else closed
 
 
 def live_jaxpr(closed_jaxpr: Any) -> Any:

@@ -112,9 +112,9 @@ def test_a_sum_is_right_in_fewer_splits_than_planned(variant, native, monkeypatc
     monkeypatch.setattr(compiler, "compiled", lambda *given: (compiled(*given)[0], 255))
     ffi_call = jax.ffi.ffi_call
 
-    def recording(target, results):
+    def recording(target, results, **options):
         shapes.append(results[0].shape)
-        return ffi_call(target, results)
+        return ffi_call(target, results, **options)
 
     monkeypatch.setattr(jax.ffi, "ffi_call", recording)
     variant.check()

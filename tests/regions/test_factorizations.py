@@ -123,7 +123,9 @@ def test_cholesky_fails_alone_and_reads_one_triangle(dtype, n, lanes):
 
 @pytest.mark.parametrize(
     ("dtype", "n", "columns", "lanes"),
-    [("complex64", 3, 2, 1), ("float32", 6, 5, 4), ("complex128", 5, 1, 4), ("float64", 3, 3, 64)],
+    [("complex64", 3, 2, 1), ("float32", 6, 5, 4), ("complex128", 5, 1, 4), ("float64", 3, 3, 64)]
+    # These are large enough for loops: with rows left over, and with rows shared out.
+    + [("complex64", 13, 3, 4), ("float32", 12, 16, 4), ("complex128", 18, 17, 64)],
 )
 def test_triangular_solve_with_every_flag(dtype, n, columns, lanes):
     names = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")
@@ -146,7 +148,7 @@ def test_triangular_solve_with_every_flag(dtype, n, columns, lanes):
 
     keys = itertools.product([False, True], repeat=2)
     triangles = {key: np.where(triangle(*key), a, np.nan) for key in keys}
-    for flags, x in zip(options, run(solve, b, triangles, lanes=lanes), strict=True):
+    for flags, x in zip(options, run(solve, b, triangles, lanes=lanes, compact=True), strict=True):
         matrix = np.where(triangle(flags["lower"], flags["unit_diagonal"]), oracle.widen(a), 0)
         matrix += np.eye(n) * flags["unit_diagonal"]
         matrix = matrix.conj() if flags["conjugate_a"] else matrix

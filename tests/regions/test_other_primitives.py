@@ -40,6 +40,11 @@ def test_one_with_parameters_and_constants():
     assert count_regions(lambda x: other.bind(x @ x, power=2) @ x, X) == 1
 
 
+def test_one_whose_function_has_a_high_level_primitive():
+    other = primitive((lambda x: x * jnp.searchsorted(jnp.arange(3.0), x), None))
+    assert count_regions(lambda x: other.bind(x @ x) @ x, X)
+
+
 def test_one_with_a_rule_of_its_own_for_cuda_ends_a_region():
     other = primitive((jnp.sin, None), (jnp.sin, "cuda"))
     assert count_regions(lambda x: other.bind(x @ x) @ x, X) == 2

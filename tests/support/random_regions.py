@@ -51,6 +51,17 @@ def thin(rng, x, y, at):
     return x[:, :k] @ jsl.solve(positive(y[:k]), x[-k:], assume_a="pos")
 
 
+def repeated(rng, x, y, at):
+    """As often as each problem asks. JAX cannot take such a loop's gradient."""
+    start, factor = lax.stop_gradient((x, bounded(y)))
+
+    def step(carry):
+        return carry[0] + 1, carry[1] @ factor, carry[1]
+
+    ends = lax.while_loop(lambda carry: carry[0] < at[0] % 3, step, (0, start, start))
+    return x + rng.choice(ends[1:])
+
+
 STEPS = [
     lambda rng, x, y, at: x @ y,
     lambda rng, x, y, at: x.T.conj() @ y - y,
@@ -80,6 +91,7 @@ STEPS = [
     lambda rng, x, y, at: lax.switch(at[0], [jnp.matmul, jnp.add, lambda x, y: y @ x.T @ x], x, y),
     lambda rng, x, y, at: lax.cond(at[-1] == 0, lambda: jnp.linalg.inv(regular(y)), lambda: x),
     # These end a region.
+    repeated,
     lambda rng, x, y, at: lax.optimization_barrier(x) + y,
     lambda rng, x, y, at: jax.checkpoint(jnp.matmul)(x, y),
 ]

@@ -9,7 +9,7 @@ import pytest
 import jax_sbgemm as sb
 from jax_sbgemm._kernels.region import search
 from jax_sbgemm._kernels.region.code import TooLong
-from jax_sbgemm._kernels.region.plan import make_plan
+from jax_sbgemm._kernels.region.plan import draft
 from jax_sbgemm._rewrite.regions import alternative, finding, growth
 
 # Longer than the planner's. Beyond it a kernel can take minutes to compile, so the region is cut.
@@ -17,7 +17,7 @@ LONGEST_CODE = 13_000
 
 
 @contextlib.contextmanager
-def forced(lanes=None, batch=None):
+def forced(lanes=None, batch=None, compact=False):
     """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
     any equation may start one."""
     regions, find = [], finding.with_regions
@@ -36,7 +36,8 @@ def forced(lanes=None, batch=None):
 
     def best_plan(region, gpu):
         with contextlib.suppress(TooLong):
-            plan = make_plan(region, lanes, gpu) if lanes else search.best_plan(region, gpu)
+            own = lanes and draft(region, lanes, gpu, is_compact=compact).finished(gpu)
+            plan = own or search.best_plan(region, gpu)
             return plan if plan and plan.work.length <= LONGEST_CODE else None
 
     with pytest.MonkeyPatch.context() as patch:
@@ -56,9 +57,9 @@ def held(regions):
     return {each.equation.primitive.name for member in members for each in member.walk()}
 
 
-def run(f, *arguments, lanes=None, any_seed=False, holds=()):
+def run(f, *arguments, lanes=None, any_seed=False, compact=False, holds=()):
     """`holds` names primitives that must be in a region."""
-    with forced(lanes, len(arguments[0]) if any_seed else None) as regions:
+    with forced(lanes, len(arguments[0]) if any_seed else None, compact) as regions:
         results = jax.device_get(jax.jit(sb.accelerate(f))(*arguments))
     assert regions
     assert set(holds) <= held(regions)

@@ -62,7 +62,7 @@ class Scalar:
     """A line of code. `form` has a pair of braces for each operand, and may name `{self}`."""
 
     code: "Code"
-    repeats: int  # How often it runs, in the loops around it.
+    repeats: float  # How often it runs, in the loops around it.
     form: str
     dtype: np.dtype
     operands: Sequence["Scalar"]
@@ -143,7 +143,7 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[Scalar] = []
         self._numbered: dict[tuple, Scalar] = {}
-        self._repeats = 1
+        self._repeats: float = 1
 
     def apply(self, form: str, dtype: np.dtype, *operands: Scalar, cost: float = 1) -> Scalar:
         """A pure function of its operands. `cost` is in instructions."""
@@ -201,11 +201,13 @@ class Code:
         form = f"group.store<Out{buffer.number}>(arguments, {{}})"
         self._append(form, buffer.dtype, (step,), 0, Kind.COPY_OUT, buffer)
 
-    def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+    def loop(
+        self, count: int | Scalar, initial: Sequence[Scalar], body: Body, mean: float = 1
+    ) -> list[Scalar]:
         """Returns what it carries in the end. No other scalar of the body outlives it.
 
-        A count that is not known is 0 or 1, and the same for all of the block. A body that has
-        barriers must not touch shared memory before the first.
+        A count that is not known is the same for all of the block, and `mean` estimates it. A body
+        that has barriers must not touch shared memory before the first.
         """
         variables = [self._append("{}", x.dtype, (x,), 0, Kind.VARIABLE) for x in initial]
 
@@ -214,8 +216,8 @@ class Code:
 
         outside = dict(self._numbered), self._repeats
         if isinstance(count, int):
-            self._repeats *= count
-            count = self.constant(count, INDEX)
+            mean, count = count, self.constant(count, INDEX)
+        self._repeats *= mean
         form = "#pragma unroll 1\nfor (int {self} = 0; {self} < {}; ++{self}) {{"
         counter = self._append(form, INDEX, (count,), 3, Kind.LOOP)
         for pair in zip(variables, body(counter, current()), strict=True):

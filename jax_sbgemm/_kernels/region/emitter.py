@@ -7,7 +7,7 @@ import numpy as np
 from jax_sbgemm._ir.region import Region
 from jax_sbgemm._kernels.region import steps
 from jax_sbgemm._kernels.region.code import BOOL, Buffer, Scalar
-from jax_sbgemm._kernels.region.team import Team, Value, numbered
+from jax_sbgemm._kernels.region.team import Style, Team, Value, numbered
 
 
 class Emitted(NamedTuple):
@@ -17,8 +17,8 @@ class Emitted(NamedTuple):
     sums: list[Buffer]
 
 
-def emit(region: Region, lanes: int, most_kept: float) -> Emitted:
-    team = Team(lanes, most_kept)
+def emit(region: Region, lanes: int, style: Style) -> Emitted:
+    team = Team(lanes, style)
     operands = [team.allocate(port.type, port.is_shared) for port in region.inputs]
     inputs = [each.buffer for each in operands]
     team.barrier()

@@ -18,6 +18,7 @@ from jax_sbgemm._kernels.region.code import Buffer
 from jax_sbgemm._kernels.region.cost import Work
 from jax_sbgemm._kernels.region.emitter import Emitted, emit
 from jax_sbgemm._kernels.region.stub import write_stub
+from jax_sbgemm._kernels.region.team import Style
 
 _MOST_BLOCKS = 32  # On an SM.
 THREADS = (32, 64, 128, 256)
@@ -121,6 +122,7 @@ class Draft(NamedTuple):
     plan: RegionPlan
     emitted: Emitted
     offsets: dict[Buffer, int]
+    is_compact: bool
 
     def seconds(self, gpu: Gpu) -> float:
         return self.plan.seconds(LARGE_BATCH, gpu)
@@ -141,28 +143,26 @@ class Draft(NamedTuple):
         return replace(plan, stub=stub)
 
 
-def make_plan(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> RegionPlan:
-    return draft(region, lanes, gpu, threads).finished(gpu)
-
-
-def draft(region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS) -> Draft:
+def draft(
+    region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS, is_compact: bool = False
+) -> Draft:
     """With the size of block that is estimated fastest."""
     for most_kept in _amounts_to_keep(region, lanes):
-        emitted, work = _written(_without_strides(region), lanes, most_kept)
+        emitted, work = _written(_without_strides(region), lanes, Style(most_kept, is_compact))
         if work.registers <= _REGISTERS_THAT_FIT:
             break
     work = cost.with_strides(work, region)
     places = {x: allocation.place_buffers(emitted, x // lanes) for x in threads if x >= lanes}
     drafts = (
-        Draft(RegionPlan(region, lanes, count, size, work), emitted, offsets)
+        Draft(RegionPlan(region, lanes, count, size, work), emitted, offsets, is_compact)
         for count, (offsets, size) in places.items()
     )
     return min(drafts, key=lambda each: each.seconds(gpu))
 
 
 @functools.lru_cache(maxsize=16)
-def _written(region: Region, lanes: int, most_kept: float) -> tuple[Emitted, Work]:
-    emitted = emit(region, lanes, most_kept)
+def _written(region: Region, lanes: int, style: Style) -> tuple[Emitted, Work]:
+    emitted = emit(region, lanes, style)
     emitted = emitted._replace(lines=allocation.without_idle_barriers(emitted.lines))
     return emitted, cost.count_work(region, emitted, lanes)
 

@@ -87,12 +87,15 @@ class Share(NamedTuple):
         return Share(self.at[lanes], self.owned[lanes])
 
 
-class Team:
-    """`most_kept` is in words: a lane need not load again what it has stored that lately."""
+class Style(NamedTuple):
+    most_kept: float  # In words: a lane need not load again what it has stored that lately.
+    is_compact: bool = False  # Whether solves run in loops, which shortens the code but adds work.
 
-    def __init__(self, lanes: int, most_kept: float) -> None:
-        self.lanes, self._most_kept, self.code = lanes, most_kept, Code()
-        self.keeps_all = math.isinf(most_kept)
+
+class Team:
+    def __init__(self, lanes: int, style: Style) -> None:
+        self.lanes, (self._most_kept, self.is_compact), self.code = lanes, style, Code()
+        self.keeps_all = math.isinf(style.most_kept)
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
@@ -146,9 +149,11 @@ class Team:
         if not self.keeps_all:
             self._at_hand = {key: x for value in self._kept for key, x in value.items()}
 
-    def loop(self, count: int | Scalar, initial: Sequence[Scalar], body: Body) -> list[Scalar]:
+    def loop(
+        self, count: int | Scalar, initial: Sequence[Scalar], body: Body, mean: float = 1
+    ) -> list[Scalar]:
         outside = dict(self._per_lane), dict(self._at_hand), list(self._kept)
-        final = self.code.loop(count, initial, body)
+        final = self.code.loop(count, initial, body, mean)
         self._per_lane, self._at_hand, self._kept = outside
         return final
 

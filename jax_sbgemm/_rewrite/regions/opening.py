@@ -48,7 +48,7 @@ def _open(equation: Any) -> Opened | None:
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
     """`same` gives the equation's results. On a mesh, it may not give their types."""
     with equation.ctx.manager:
-        closed = jax.make_jaxpr(same)(*(each.aval for each in operands))
+        closed = jaxprs.traced(same, *(each.aval for each in operands))
     fits = closed.out_avals == [each.aval for each in equation.outvars]
     return _with_tables(closed, operands) if fits and not closed.effects else None
 

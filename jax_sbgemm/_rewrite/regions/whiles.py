@@ -56,8 +56,8 @@ def _rotated(loop: Any, outside: Dataflow) -> list[core.JaxprEqn]:
     )
     step = _jaxpr(step, step.invars[:count] + carry, step.eqns, results)
     test = _jaxpr(step, carry, [], carry[:1])
-    params = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
-    params |= {"cond_nconsts": 0, "body_nconsts": count}
+    closed = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
+    params = {**closed, "cond_nconsts": 0, "body_nconsts": count}
     return [*before, loop.replace(constants + firsts, finals, params=params)]
 
 
@@ -103,7 +103,7 @@ def _where(flags: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 def _append(equations: list[core.JaxprEqn], loop: Any, f: Callable[..., Any], *atoms: Any) -> Any:
     with loop.ctx.manager, jax.enable_x64():
-        closed = jax.make_jaxpr(f)(*(each.aval for each in atoms))
+        closed = jaxprs.traced(f, *(each.aval for each in atoms))
     return append_copy(equations, loop, Opened(closed.jaxpr, atoms))[0]
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_sbgemm._kernels.region.rules import (
+    cholesky,
     elementwise,
     indexing,
-    linalg,
     lu,
     moves,
     product,
     reductions,
+    triangular,
 )
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -19,6 +20,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **product.RULES,
     **reductions.RULES,
     **indexing.RULES,
-    **linalg.RULES,
+    **cholesky.RULES,
+    **triangular.RULES,
     **lu.RULES,
 }
