@@ -10,21 +10,30 @@ from jax_sbgemm._ir import ArrayType, Gpu, dtypes
 from jax_sbgemm._ir.region import FACTORIZATIONS, Loop, Region
 from jax_sbgemm._kernels.region.code import TooLong
 from jax_sbgemm._kernels.region.plan import Draft, RegionPlan, draft, fixed_sizes
+from jax_sbgemm._kernels.region.team import SHORTEST_LOOPED_SIDE
 
 LANES = (1, 2, 4, 8, 16, 32, 64)
 # A kernel's parameter has room for so many words.
 _MOST_ARGUMENTS = 512
-# Longer code takes over ten seconds to compile, and overflows the instruction cache.
+# With its copies, such code about fills the 128 KB of an H100's instruction cache.
+LONG_CODE = 6000
+# Longer code takes over ten seconds to compile.
 _MOST_INSTRUCTIONS = 9000
 _MOST_BYTES_OF_A_LANE = 768  # Of one value.
 _MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
+# An allowance for the waits at the top of compact code's loops, which the estimate lacks.
+_WAITS_IN_LOOPS = 1.15
 
 
 @_cache.remembered
 def best_plan(region: Region, gpu: Gpu) -> RegionPlan | None:
     """None if the region is too large for one kernel."""
-    best = min(candidates(region, gpu), key=lambda each: each.seconds(gpu), default=None)
+
+    def rank(each: Draft) -> float:
+        return each.seconds(gpu) * (_WAITS_IN_LOOPS if each.is_compact else 1)
+
+    best = min(candidates(region, gpu), key=rank, default=None)
     return best.finished(gpu) if best else None
 
 
@@ -48,13 +57,26 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
 
 def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu) -> Iterator[Draft]:
     """Up to the first that is too long, as `lanes` get fewer and their code longer."""
+    is_compact = False
     with contextlib.suppress(TooLong):
-        for candidate in (draft(region, each, gpu) for each in lanes):
+        for count in lanes:
+            candidate = draft(region, count, gpu, is_compact=is_compact)
+            is_long = candidate.plan.work.length > LONG_CODE
+            if is_long and not is_compact and count > 1 and _has_large_solve(region):
+                candidate = draft(region, count, gpu, is_compact=(is_compact := True))
             work = candidate.plan.work
             if work.length > _MOST_INSTRUCTIONS:
                 break
             if work.registers <= _MOST_REGISTERS and candidate.plan.occupancy(gpu):
                 yield candidate
+
+
+def _has_large_solve(owner: Region | Loop) -> bool:
+    types, solves = owner.types, (x for x in owner.steps if x.name in ("lu", "triangular_solve"))
+    sides = (types[step.operands[0]].shape[-1] for step in solves)
+    return max(sides, default=0) >= SHORTEST_LOOPED_SIDE or any(
+        map(_has_large_solve, _loops(owner))
+    )
 
 
 def count_terms(owner: Region | Loop) -> float:

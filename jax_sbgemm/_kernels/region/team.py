@@ -27,6 +27,8 @@ from jax_sbgemm._kernels.region.code import (
 )
 from jax_sbgemm._kernels.region.lanes import per_lane
 
+SHORTEST_LOOPED_SIDE = 12  # Of a matrix that compact code factors in loops.
+
 
 @dataclass(eq=False)
 class Value:

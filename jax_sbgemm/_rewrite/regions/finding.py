@@ -11,7 +11,7 @@ from jax_sbgemm._ir import Device, Gpu
 from jax_sbgemm._ir.region import FACTORIZATIONS, Region
 from jax_sbgemm._kernels.calibration import HOST_LAUNCH, SLOWEST_SCAN_STEP
 from jax_sbgemm._kernels.region.plan import RegionPlan
-from jax_sbgemm._kernels.region.search import best_plan
+from jax_sbgemm._kernels.region.search import LONG_CODE, best_plan
 from jax_sbgemm._primitive import region_p
 from jax_sbgemm._primitive.region import Storage
 from jax_sbgemm._primitive.sharding import region_per_shard
@@ -26,7 +26,6 @@ from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 # The estimates are rough, so only a clear lead counts. A lone product has routes that are tuned for
 # it and fold much around it, and a cut may run through what XLA would have fused.
 _LEAST_LEAD, _LEAD_OF_A_PRODUCT, _LEAD_OF_A_PART = 1.1, 1.3, 1.5
-_LONG_CODE = 6500  # In instructions.
 
 
 class Found(NamedTuple):
@@ -112,10 +111,13 @@ def _grow(
             return Found(plan, problems, members, description, saved, ends)
         return None
 
-    def or_its_first_part(whole: Found) -> Found:
+    def or_its_first_part(whole: Found) -> Found | None:
         """Long code misses the instruction cache, and needs more lanes than would be best."""
-        if whole.plan.lanes == 1 or whole.plan.work.length < _LONG_CODE:
+        if whole.plan.lanes == 1 or whole.plan.work.length < LONG_CODE:
             return whole
+        if whole.members[seed].operation.stacks:
+            saved = _saved_in_body(graph.equations[seed], gpu, is_split)
+            return whole if whole.saved_seconds > saved else None
         first = growth.cut(whole.members)
         rest = {nth: each for nth, each in whole.members.items() if nth not in first}
         if seed in first and _seeds(graph, rest) and (part := paying(first, _LEAD_OF_A_PART)):
@@ -135,6 +137,12 @@ def _grow(
             break
         members, lead = growth.cut(members), _LEAD_OF_A_PART
     return None
+
+
+def _saved_in_body(scan: Any, gpu: Gpu, is_split: bool) -> float:
+    """By regions, if it stays a loop."""
+    found = with_regions(jaxprs.body(scan).jaxpr, gpu, Place.LOOP, is_split)[1]
+    return scan.params["length"] * sum(each.saved_seconds for each in found.values())
 
 
 def _seeds(graph: Graph, members: Members) -> list[int]:

@@ -11,13 +11,12 @@ from jax_sbgemm._ir.region import Step
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._kernels.region.code import BOOL, INDEX, Scalar
 from jax_sbgemm._kernels.region.rules.pivots import Swap, multiplier, swap_rows
-from jax_sbgemm._kernels.region.team import Team, Value
+from jax_sbgemm._kernels.region.team import SHORTEST_LOOPED_SIDE, Team, Value
 
 Rows = list[list[Scalar]]
 
-# Written out, a larger matrix's columns would overflow the instruction cache. The second is for
-# compact code.
-_LONGEST_UNROLLED_SIDES = 32, 11
+# Written out, a larger matrix's columns would overflow the instruction cache.
+_LONGEST_UNROLLED_SIDE = 32
 # A loop's steps are all as wide as its first, so more columns to a loop waste more FMAs.
 _COLUMNS_OF_A_LOOP = 4
 # Of the pivot's row. More take more registers, and with fewer the compiler selects for a branch.
@@ -28,7 +27,8 @@ _FEWEST_LANES_TO_DEAL_AGAIN = 16
 
 def _lu(team: Team, step: Step, a: Value) -> list[Value]:
     (m, n), results = a.shape[-2:], [*map(team.allocate, step.results)]
-    is_unrolled = team.lanes <= WARP and max(m, n) <= _LONGEST_UNROLLED_SIDES[team.is_compact]
+    longest = SHORTEST_LOOPED_SIDE - 1 if team.is_compact else _LONGEST_UNROLLED_SIDE
+    is_unrolled = team.lanes <= WARP and max(m, n) <= longest
     factor = _unrolled if is_unrolled else _in_loops
     for nth in range(a.table.size // (m * n)):
         lines, positions = _dealt(team, 0, m)
