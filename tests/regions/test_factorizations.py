@@ -67,9 +67,20 @@ def exact_matrices(dtype, m, n):
     ],
 )
 def test_lu_has_lapacks_pivots_and_residuals(dtype, m, n, lanes):
+    assert_lapacks_lu(dtype, m, n, lanes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "lanes"), [("complex64", 13, 13, 8), ("float32", 12, 7, 16)]
+)
+def test_so_has_compact_code(dtype, m, n, lanes):
+    assert_lapacks_lu(dtype, m, n, lanes, compact=True)
+
+
+def assert_lapacks_lu(dtype, m, n, lanes, compact=False):
     good = np.concatenate([hard_matrices(dtype, m, n), exact := exact_matrices(dtype, m, n)])
     a = np.insert(good, [1, 3], np.reshape([np.nan, np.inf], (2, 1, 1)), axis=0)
-    results = run(lax.linalg.lu, a, lanes=lanes, holds=["lu"])
+    results = run(lax.linalg.lu, a, lanes=lanes, compact=compact, holds=["lu"])
     assert np.isnan(results[0][1]).all()
     np.testing.assert_array_equal(np.sort(results[2]), np.broadcast_to(range(m), (len(a), m)))
 
@@ -123,9 +134,12 @@ def test_cholesky_fails_alone_and_reads_one_triangle(dtype, n, lanes):
 
 @pytest.mark.parametrize(
     ("dtype", "n", "columns", "lanes"),
-    [("complex64", 3, 2, 1), ("float32", 6, 5, 4), ("complex128", 5, 1, 4), ("float64", 3, 3, 64)]
-    # These are large enough for loops: with rows left over, and with rows shared out.
-    + [("complex64", 13, 3, 4), ("float32", 12, 16, 4), ("complex128", 18, 17, 64)],
+    [
+        *[("complex64", 3, 2, 1), ("float32", 6, 5, 4), ("complex128", 5, 1, 4)],
+        ("float64", 3, 3, 64),
+        # These are large enough for loops: with rows left over, and with rows shared out.
+        *[("complex64", 13, 3, 4), ("float32", 12, 16, 4), ("complex128", 18, 17, 64)],
+    ],
 )
 def test_triangular_solve_with_every_flag(dtype, n, columns, lanes):
     names = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")

@@ -18,10 +18,15 @@ import jax_sbgemm as sb
 from benchmarks.calibration import fit_regions
 from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._cuda.runtime import KERNEL_TARGET
+from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._kernels import compiler
 from jax_sbgemm._kernels.calibration import REGION
+from jax_sbgemm._kernels.region.plan import draft
+from jax_sbgemm._kernels.region.search import LONG_CODE
+from jax_sbgemm._rewrite.planning import Place
+from jax_sbgemm._rewrite.regions import finding
 
-LARGE = 100_000
+LARGE, H100 = 100_000, KNOWN_GPUS["sm_90"]
 
 
 def kalman(mean, covariance, dynamics, seen):
@@ -159,6 +164,19 @@ def test_a_long_chain_is_cut_and_every_product_keeps_its_plan():
     plans = plans_of(chain, *[(LARGE, 24, 24)] * 2, dtype="complex64")
     assert len(plans) == 40
     assert count_regions(plans) != 1
+
+
+def test_solves_run_in_loops_if_their_code_would_be_long():
+    def solves(a, b):
+        for _ in range(3):
+            a, b = jnp.linalg.solve(a, b), a
+        return a
+
+    x = jax.ShapeDtypeStruct((LARGE, 18, 18), "complex64")
+    jaxpr = jax.make_jaxpr(sb.accelerate(solves))(x, x).jaxpr
+    (found,) = finding.with_regions(jaxpr, H100, Place.PROGRAM)[1].values()
+    written_out = draft(found.plan.region, found.plan.lanes, H100).plan
+    assert found.plan.work.length <= LONG_CODE < written_out.work.length
 
 
 @pytest.mark.parametrize("number", range(10))

@@ -106,6 +106,7 @@ class Program:
     lanes: int | None
     gradient: bool
     setting: str = ""  # What surrounds the mapped program: "slices", a "scan" or a "while".
+    compact: bool = False
     route = "regions"
 
     def function(self):
@@ -131,7 +132,8 @@ class Program:
 
     def check(self):
         x, y, at = self.arguments()
-        with region_forcing.forced(self.lanes), jax.default_matmul_precision("highest"):
+        forced = region_forcing.forced(self.lanes, compact=self.compact)
+        with forced, jax.default_matmul_precision("highest"):
             results = jax.jit(sb.accelerate(self.function()))(x, y, at)
         expected = region_forcing.on_cpu(self.function(), oracle.widen(x), oracle.widen(y), at)
         for result, wanted in zip(results, expected, strict=True):
@@ -192,4 +194,4 @@ def draw(seed, number, sizes=SIZES):
     setting = {0: "slices", 1: "scan", 4: "scan" if gradient else "while"}.get(number % 5, "")
     if setting in ("scan", "while"):  # The first result is the next step's first argument.
         batch = [(extent, in_axes, in_axes[0]) for extent, in_axes, _ in batch]
-    return Program(name, size, dtype, batch, lanes, gradient, setting)
+    return Program(name, size, dtype, batch, lanes, gradient, setting, compact=number % 2 == 1)

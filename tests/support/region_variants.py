@@ -44,12 +44,17 @@ def slices(a, shared, strided, at):
     return [jnp.sin(a[0:-2:2] @ a[1:-1:2] @ shared) + a[2::2]]
 
 
+def solves(a, shared, strided, at):
+    return [jnp.linalg.solve(a @ a.mT.conj() + jnp.eye(len(shared), dtype=a.dtype)[None], a)]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
     lanes: int
     batch: int  # No multiple of a block's problems.
     program: object = program
+    compact: bool = False
 
     def __str__(self):
         return f"{self.program.__name__}-{self.dtype}-{self.size}-lanes{self.lanes}"
@@ -63,7 +68,7 @@ class RegionVariant(NamedTuple):
     def rewritten(self, gpu):
         """The program's jaxpr, and the plan of its one region."""
         jaxpr = jax.make_jaxpr(sb.accelerate(self.program))(*self.arguments()).jaxpr
-        with region_forcing.forced(self.lanes):
+        with region_forcing.forced(self.lanes, compact=self.compact):
             jaxpr, regions = finding.with_regions(jaxpr, gpu, Place.PROGRAM)
         (found,) = regions.values()
         return jaxpr, found.plan
@@ -74,7 +79,8 @@ class RegionVariant(NamedTuple):
             np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-3, equal_nan=False)
 
     def check(self):
-        self.assert_right(region_forcing.run(self.program, *self.arguments(), lanes=self.lanes))
+        options = {"lanes": self.lanes, "compact": self.compact}
+        self.assert_right(region_forcing.run(self.program, *self.arguments(), **options))
 
 
 REGION_VARIANTS = [
@@ -85,4 +91,5 @@ REGION_VARIANTS = [
     RegionVariant("float64", 7, 64, 65),
     RegionVariant("float32", 3, 4, 69, loop),
     RegionVariant("float32", 8, 4, 257, slices),
+    RegionVariant("complex64", 14, 16, 19, solves, compact=True),
 ]
