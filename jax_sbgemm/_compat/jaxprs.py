@@ -94,6 +94,12 @@ def is_plain_while(equation: Any) -> bool:
     return not (equation.effects or equation.params["cond_jaxpr"].consts or body(equation).consts)
 
 
+def is_undefined_scalar(equation: Any) -> bool:
+    """What a scan's stacks in device memory are filled with."""
+    is_empty = equation.primitive.name == "empty2"
+    return is_empty and equation.params["memory_space"] == jax.memory.Space.Device
+
+
 def body(call: Any) -> Any:
     """The closed jaxpr of a loop, or of a call that `called` takes."""
     return call.params[_BODY[call.primitive.name]]

@@ -19,6 +19,7 @@ from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._ir import ArrayType, Device, Formula
 from jax_sbgemm._kernels.plan import compile_all
 from jax_sbgemm._primitive import device_for, gemm_p, pair, pair_p, region_p
+from jax_sbgemm._rewrite.allocation import without_fills
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
@@ -42,6 +43,8 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
 
 
 def reroute_loops(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
+    if not spmd.is_partitioned(module):
+        jaxpr = without_fills(jaxpr)
     return rewrite_loops(jaxpr, lambda body, place: reroute(body, module, place))
 
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import oracle
 import pytest
 import region_forcing
@@ -59,3 +60,21 @@ def test_a_carry_is_overwritten_only_where_that_is_safe(loop, name):
     assert_close(lowered.compile()(*arguments), on_cpu(loop(step), *arguments))
     assert regions and "stablehlo.while" in lowered.as_text()
     assert lowered.as_text().count("#stablehlo.output_operand_alias") == count
+
+
+@pytest.mark.parametrize(("reverse", "unroll"), [(False, 1), (True, 2)])
+def test_every_kind_of_stack_is_whole_though_it_starts_unfilled(reverse, unroll):
+    def step(x, key):
+        x = jnp.tanh(lax.optimization_barrier(x) @ x)
+        return x, (x, x > 0, x[:0], 1.5, jax.random.fold_in(key, 1))
+
+    def f(x):
+        keys = jax.random.split(jax.random.key(0), 5)
+        *stacks, keys = lax.scan(step, x, keys, reverse=reverse, unroll=unroll)[1]
+        return *stacks, jax.random.key_data(keys)
+
+    x = oracle.random((131, 3, 3), "float64", 0)
+    first, *others = region_forcing.run(f, x)
+    wanted, *exact = on_cpu(f, x)
+    assert_close(first, wanted)
+    jax.tree.map(np.testing.assert_array_equal, others, exact)

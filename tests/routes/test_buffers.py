@@ -200,6 +200,19 @@ def test_a_region_in_a_scan_writes_its_carry_and_its_stack_with_no_copy(gpu_comp
 
 
 @needs_compiler
+@pytest.mark.parametrize("regions", [False, True])
+def test_the_stacks_of_a_scan_with_a_region_are_not_filled_first(gpu_compiler, regions):
+    def step(x, a):
+        x = jnp.linalg.solve(a, x) * lax.optimization_barrier(a[0, 0, 0])
+        return x, (x @ a, x + a)
+
+    x, a = (jax.ShapeDtypeStruct((*steps, 400_000, 4, 4), "float32") for steps in ((), (3,)))
+    text = gpu_compiler.compile(sb.accelerate(lambda x, a: lax.scan(step, x, a), regions), x, a)
+    assert text.count('"AllocateBuffer"') == 2 * regions
+    assert bool(re.search(r"f32\[3,400000,4,4\]\S* (broadcast|copy)\(", text)) != regions
+
+
+@needs_compiler
 @pytest.mark.parametrize("number", range(30))
 def test_random_programs_compile_to_safe_calls(gpu_compiler, number):
     drawn = random_programs.draw(0, number)

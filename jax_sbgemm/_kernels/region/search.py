@@ -22,8 +22,8 @@ _MOST_INSTRUCTIONS = 9000
 _MOST_BYTES_OF_A_LANE = 768  # Of one value.
 _MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
-# An allowance for the waits at the top of compact code's loops, which the estimate lacks.
-_WAITS_IN_LOOPS = 1.15
+# Compact code waits at the top of its loops. On an H100 its solves take 1.1 to 1.4 estimates.
+_WAITS_IN_LOOPS = 1.25
 
 
 @_cache.remembered

@@ -68,7 +68,7 @@ def _indexed_windows(
     operand: Value,
     indices: Value,
     shape: Sequence[int],
-    numbers: Sequence[Sequence[int]],
+    numbers: Sequence[tuple[int, ...]],
 ) -> Windows:
     """`numbers` are a gather's or a scatter's dimension numbers, which mean the same."""
     window_axes, collapsed, indexed, operand_batch, index_batch = numbers
