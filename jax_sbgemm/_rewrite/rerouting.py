@@ -4,6 +4,7 @@ By then every transformation has run, so shapes are final and derivatives are pr
 other. A dot that the planner leaves to XLA is not touched, and neither are its neighbours.
 """
 
+import contextlib
 import functools
 import warnings
 import weakref
@@ -16,7 +17,7 @@ from jax.interpreters import mlir
 
 from jax_sbgemm._compat import jaxprs, spmd, tags
 from jax_sbgemm._cuda.libraries import CudaError
-from jax_sbgemm._ir import ArrayType, Device, Formula
+from jax_sbgemm._ir import ArrayType, Device, Formula, Gpu
 from jax_sbgemm._kernels.plan import compile_all
 from jax_sbgemm._primitive import device_for, gemm_p, pair, pair_p, region_p
 from jax_sbgemm._rewrite.allocation import without_fills
@@ -54,10 +55,12 @@ def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -
         return _with_products(jaxpr, module, place)
     if not (gpu := finding.usable_gpu(machine.describe(module.platforms[0]))):
         return _with_products(jaxpr, module, place)
-    rewritten, found = finding.with_regions(jaxpr, gpu, place, spmd.is_partitioned(module))
+    is_split = spmd.is_partitioned(module)
+    rewritten, found = finding.with_regions(jaxpr, gpu, place, is_split)
     with ThreadPoolExecutor(1) as thread:
         compiling = thread.submit(compile_all, [each.plan.stub for each in found.values()], gpu)
         # Meanwhile its products, and the regions of its loops, get their kernels too.
+        _precompile_scans(rewritten, gpu, is_split)
         rewritten = reroute_loops(_with_products(rewritten, module, place), module)
     try:
         compiling.result()
@@ -66,6 +69,15 @@ def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return _with_products(jaxpr, module, place)
     return rewritten
+
+
+def _precompile_scans(jaxpr: core.Jaxpr, gpu: Gpu, is_split: bool) -> None:
+    """Each body waits for its own regions' kernels, so a gradient's two scans would take turns."""
+    scans = (jaxprs.body(each).jaxpr for each in jaxpr.eqns if jaxprs.is_plain_scan(each))
+    if len(bodies := [*filter(finding.may_have_regions, scans)]) > 1:
+        found = (finding.with_regions(each, gpu, Place.LOOP, is_split)[1] for each in bodies)
+        with contextlib.suppress(CudaError):  # It recurs in the body, and is met there.
+            compile_all([each.plan.stub for own in found for each in own.values()], gpu)
 
 
 def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
