@@ -2,7 +2,7 @@
 # On a machine with an NVIDIA GPU and no network: builds the wheel, runs the suite against it over
 # every route with skips as failures, checks random programs, then runs every kernel variant under
 # compute-sanitizer.
-# The Python on PATH needs the package's build, run-time and test dependencies.
+# The Python on PATH needs the package's build, run-time and test dependencies, dynamax and jaxlie.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
