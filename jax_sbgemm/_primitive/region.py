@@ -33,8 +33,9 @@ def compute(
     avals: Sequence[Any],
     storage: Storage,
 ) -> list[jax.Array]:
-    overwritten = dict(storage.aliases)
-    guarded = [guard_overwritten(x) if nth in overwritten else x for nth, x in enumerate(operands)]
+    overwritten = {nth: operands[nth] for nth, _ in storage.aliases}
+    overwritten = overwritten and guard_overwritten(overwritten)
+    guarded = [overwritten.get(nth, x) for nth, x in enumerate(operands)]
     results = list(plan.call(guarded, problems, gpu, storage.aliases))
     first_sum = len(plan.region.outputs)
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])

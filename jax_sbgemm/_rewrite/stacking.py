@@ -57,7 +57,9 @@ def _carried_in_place(body: core.Jaxpr, next_of: dict[core.Var, Any]) -> core.Ja
     for call in (each for each in body.eqns if each.primitive is region_p):
         region, aliases = call.params["plan"].region, {}
         results = {x: nth for nth, x in enumerate(call.outvars[: len(region.outputs)])}
-        for nth, old in enumerate(variables(call.invars)):
+        for nth, old in enumerate(call.invars):
+            if not isinstance(old, core.Var):
+                continue
             readers, new = dataflow.readers(old), next_of.get(old)
             are_regions = all(each and each.primitive is region_p for each in readers)
             is_last = readers[-1] is call and call.invars.count(old) == 1

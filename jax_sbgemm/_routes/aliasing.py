@@ -7,11 +7,15 @@ optimization barrier ends that fusion. It launches nothing, and leaves operands 
 XLA's own calls of cuBLAS have the same fault, so the route through XLA is guarded too.
 """
 
+from typing import TypeVar
+
 import jax
 from jax import lax
 
 from jax_sbgemm._compat import versions
 from jax_sbgemm._ir import Device
+
+_Arrays = TypeVar("_Arrays", jax.Array, dict[int, jax.Array])
 
 
 def guard_result(result: jax.Array, device: Device) -> jax.Array:
@@ -25,10 +29,11 @@ def guard_loop(result: jax.Array, device: Device, always: bool = False) -> jax.A
     return lax.optimization_barrier(result) if is_exposed else result
 
 
-def guard_overwritten(operand: jax.Array) -> jax.Array:
-    """Has XLA treat an operand that the result overwrites as an array of its own.
+def guard_overwritten(operands: _Arrays) -> _Arrays:
+    """Has XLA treat each operand that a result overwrites as an array of its own.
 
     Fused as a slice, it would part from the result. Fused as one with another operand, it would
-    not be copied before it is overwritten.
+    not be copied before it is overwritten. XLA merges equal barriers, so a call's operands pass
+    through one together, and then through a second, in case the program has the first one too.
     """
-    return lax.optimization_barrier(operand)
+    return lax.optimization_barrier(lax.optimization_barrier(operands))

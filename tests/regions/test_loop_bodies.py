@@ -62,6 +62,20 @@ def test_a_carry_is_overwritten_only_where_that_is_safe(loop, name):
     assert lowered.as_text().count("#stablehlo.output_operand_alias") == count
 
 
+def test_a_literal_before_the_carry_among_a_regions_operands():
+    inner = sb.accelerate(jax.jit(lambda y: (sb.matmul(y, y), np.float64(2))), regions=False)
+
+    def f(x, y, u):
+        def body(carry):
+            square, two = inner(y)
+            return carry[0] + 1, jnp.tanh(lax.mul(two, u).mT @ (u @ carry[1]) + square)
+
+        return lax.while_loop(lambda carry: carry[0] < 3, body, (0, x))
+
+    x, y = (oracle.random((70, 3, 3), "float64", seed) for seed in (0, 1))
+    assert_close(region_forcing.run(f, x, y, x[:, :2]), on_cpu(f, x, y, x[:, :2]))
+
+
 @pytest.mark.parametrize(("reverse", "unroll"), [(False, 1), (True, 2)])
 def test_every_kind_of_stack_is_whole_though_it_starts_unfilled(reverse, unroll):
     def step(x, key):

@@ -62,6 +62,9 @@ PROGRAMS = {
     "c updated": lambda math, x, y: x.at[4:].set(math.product(y[4:], y[:-4], x[:-4])),
     "factor within c": lambda math, x, y: math.product(y, x[1], x),
     "factor is c": lambda math, x, y: math.product(x, y[1], x),
+    "factor is c behind a barrier": lambda math, x, y: math.product(
+        lax.optimization_barrier(x), y[1], x
+    ),
     "map with c": lambda math, x, y: lax.map(lambda t: math.product(*t), chunks(x, y, x.mT)),
     "loop": shift_in_a_loop,
     "scan of one step": scan_of_one_step,
@@ -197,6 +200,35 @@ def test_a_region_in_a_scan_writes_its_carry_and_its_stack_with_no_copy(gpu_comp
     (call,) = compiling.calls(text)
     assert bool(call.stores_into) == FUSES_SLICES
     assert not re.search(r"f32\[400000,[\d,]+\]\S* copy\(", text)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("length", "unroll"), [(1, 1), (3, 2), (3, True)])
+@pytest.mark.parametrize("twin", ["carry", "constant", "barrier"])
+def test_a_carry_that_starts_as_another_operand_gets_its_own_buffer(
+    gpu_compiler, length, unroll, twin
+):
+    """Such steps run outside the loop, where XLA sees that the two are one array."""
+
+    def f(x, a):
+        other = lax.optimization_barrier(x) if twin == "barrier" else x
+
+        def step(carry, a):
+            first = jnp.linalg.solve(a, carry[0])
+            second = carry[1] @ first if twin == "carry" else carry[1]
+            return (first if twin == "carry" else other @ first, second), a.max()
+
+        return lax.scan(step, (x, x), a[:length], unroll=unroll)
+
+    x, a = (jax.ShapeDtypeStruct((*steps, 400_000, 4, 4), "float32") for steps in ((), (3,)))
+    computations = compiling.instructions(gpu_compiler.compile(sb.accelerate(f), x, a)).values()
+    calls = [x for own in computations for x in own.values() if '"jax_sbgemm_' in x.line]
+    counts = {
+        call.operands.count(call.operands[int(nth)])
+        for call in calls
+        for nth in re.findall(r"\{\d*\}: \((\d+), \{\}\)", call.line)
+    }
+    assert counts == {1}
 
 
 @needs_compiler
