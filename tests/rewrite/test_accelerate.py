@@ -202,8 +202,11 @@ def test_a_sum_over_devices_that_is_left_for_later_is_done_once(fused):
     def g(a):
         return lax.reduce_sum(a @ a, [0], out_sharding=partial_sums)
 
+    # A later JAX first turns it into a shard_map, whose dot is an ordinary one.
+    stays = jax.__version_info__ < (0, 12)
     with jax.set_mesh(mesh):
-        assert routes(sb.accelerate(f), a) == ["xla"]
+        assert routes(sb.accelerate(f), a) == ["xla" if stays else "fused"]
+        assert ("stablehlo.dot_general" in text(sb.accelerate(f), a)) == stays
         total = jax.jit(lambda a: jax.reshard(sb.accelerate(f)(a), PartitionSpec()))(a)
         summed = jax.jit(lambda a: jax.reshard(sb.accelerate(g)(a), PartitionSpec()))(a)
     np.testing.assert_allclose(total, (A * A).sum(0), rtol=1e-12)
