@@ -172,6 +172,17 @@ def test_triangular_solve_with_every_flag(dtype, n, columns, lanes):
         ).all(), flags
 
 
+def test_a_thread_that_keeps_its_values_solves_right_in_compact_code():
+    a = oracle.random((5, 6, 6), "complex128", 0) + 3 * np.eye(6)
+    b = oracle.random((5, 6, 6), "complex128", 1)
+
+    def f(a, b):
+        return 2 * lax.linalg.triangular_solve(a, b, left_side=True, lower=True)
+
+    x = run(f, a, b, lanes=1, compact=True)
+    np.testing.assert_allclose(x, 2 * np.linalg.solve(np.tril(a), b), atol=1e-12)
+
+
 @pytest.mark.parametrize(("dtype", "n", "lanes"), [CASES[1], CASES[2], CASES[3], CASES[4]])
 def test_solves_are_backward_stable_and_a_singular_one_is_not_finite(dtype, n, lanes):
     a = hard_matrices(dtype, n, n)

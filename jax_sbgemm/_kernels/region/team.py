@@ -104,6 +104,7 @@ class Team:
         self._at_hand: dict[tuple[int, bytes], Scalar] = {}
         self._sources: list[object] = []  # Kept, so that no other takes their ids.
         self._kept: list[dict[tuple[int, bytes], Scalar]] = []
+        self._are_shifted: dict[Buffer, bool] = {}
         self._shares: dict[tuple[int, int], list[Share]] = {}
 
     def everywhere(self, number: int) -> np.ndarray:
@@ -138,6 +139,9 @@ class Team:
     ) -> None:
         """To a value from `allocate`. Other lanes see it after the next barrier."""
         buffer = value.buffer
+        if self.keeps_all:
+            was_shifted = self._are_shifted.setdefault(buffer, bool(shift))
+            assert was_shifted == bool(shift), "a shifted store may outdate a kept one"
         if self.keeps_all and not shift:
             # Of several that may write an element, the first needs no condition.
             key = id(buffer), at.tobytes()

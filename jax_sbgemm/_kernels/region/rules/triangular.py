@@ -76,7 +76,8 @@ class _Substitution:
         self._columns = [each.of_lanes(self._number) for each in shares]
 
     def run(self, b: Value) -> None:
-        if self._team.is_compact and (size := self._block_size()):
+        # A thread that keeps all in registers cannot update them in place at run time.
+        if self._team.is_compact and not self._team.keeps_all and (size := self._block_size()):
             self._in_loops(b, size)
         else:
             self._first_rows(b, len(self._place))
