@@ -19,6 +19,8 @@ from jax.sharding import PartitionSpec as P
 from random_programs import Arithmetic
 
 import jax_sbgemm as sb
+from jax_sbgemm._kernels.region.plan import RegionPlan
+from jax_sbgemm._primitive import region
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers")
 needs_compiler = pytest.mark.gpu_compiler
@@ -116,15 +118,35 @@ def test_nor_does_one_that_accelerate_leaves_to_xla(gpu_compiler, name):
     assert not unsafe_calls(text)
 
 
-@needs_compiler
-@pytest.mark.parametrize("number", [108, 142, 718])
-def test_no_fusion_takes_a_regions_result_under_two_names(gpu_compiler, number):
+@pytest.fixture(params=[108, 142, 718])
+def compile_two_named(request, gpu_compiler, monkeypatch):
     """These programs had XLA give a fusion both the flat result and its reshaped self."""
-    program = random_regions.draw(0, number)
-    with region_forcing.forced(program.lanes), jax.default_matmul_precision("highest"):
-        text = gpu_compiler.compile(sb.accelerate(program.function()), *program.arguments())
+    # A number draws another program from other steps.
+    steps = [each for each in random_regions.STEPS if each is not random_regions.repeated]
+    monkeypatch.setattr(random_regions, "STEPS", steps)
+    program = random_regions.draw(0, request.param)
+
+    def compiled():
+        with region_forcing.forced(program.lanes), jax.default_matmul_precision("highest"):
+            return gpu_compiler.compile(sb.accelerate(program.function()), *program.arguments())
+
+    return compiled
+
+
+@needs_compiler
+def test_no_fusion_takes_a_regions_result_under_two_names(compile_two_named):
+    text = compile_two_named()
     assert any(call.is_ours for call in compiling.calls(text))
     assert not compiling.results_under_two_names(text)
+
+
+@needs_compiler
+@pytest.mark.skipif(jax.__version__ != "0.11.2", reason="later ones fuse differently")
+def test_those_programs_show_what_the_barriers_prevent(compile_two_named, monkeypatch):
+    call = RegionPlan.call
+    monkeypatch.setattr(RegionPlan, "call", lambda *x: [*map(lax.optimization_barrier, call(*x))])
+    monkeypatch.setattr(region, "guard_result", lambda result, _: result)
+    assert compiling.results_under_two_names(compile_two_named())
 
 
 @needs_compiler
