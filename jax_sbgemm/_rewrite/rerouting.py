@@ -75,9 +75,9 @@ def _precompile_scans(jaxpr: core.Jaxpr, gpu: Gpu, is_split: bool) -> None:
     """Each body waits for its own regions' kernels, so a gradient's two scans would take turns."""
     scans = (jaxprs.body(each).jaxpr for each in jaxpr.eqns if jaxprs.is_plain_scan(each))
     if len(bodies := [*filter(finding.may_have_regions, scans)]) > 1:
-        found = (finding.with_regions(each, gpu, Place.LOOP, is_split)[1] for each in bodies)
+        found = (each for body in bodies for each in finding.found_in_loop(body, gpu, is_split))
         with contextlib.suppress(CudaError):  # It recurs in the body, and is met there.
-            compile_all([each.plan.stub for own in found for each in own.values()], gpu)
+            compile_all([each.plan.stub for each in found], gpu)
 
 
 def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:

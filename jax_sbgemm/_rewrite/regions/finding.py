@@ -65,7 +65,7 @@ def with_regions(
     """
 
     def has_regions(body: core.Jaxpr) -> bool:
-        return may_have_regions(body) and bool(with_regions(body, gpu, Place.LOOP)[1])
+        return may_have_regions(body) and bool(found_in_loop(body, gpu, is_split))
 
     flat = opening.simplified(jaxpr)
     if not is_split and (rotated := whiles.rotate(flat, has_regions)):
@@ -89,6 +89,11 @@ def with_regions(
             found[id(call.params)] = best
             graph = Graph(flat := _replaced(flat, graph, best.members, call), graph)
     return (without_dead_equations(flat), found) if found else (jaxpr, {})
+
+
+def found_in_loop(body: core.Jaxpr, gpu: Gpu, is_split: bool) -> list[Found]:
+    """The regions that a loop's body will get when it is lowered."""
+    return [*with_regions(body, gpu, Place.LOOP, is_split)[1].values()]
 
 
 def _grow(
@@ -141,8 +146,8 @@ def _grow(
 
 def _saved_in_body(scan: Any, gpu: Gpu, is_split: bool) -> float:
     """By regions, if it stays a loop."""
-    found = with_regions(jaxprs.body(scan).jaxpr, gpu, Place.LOOP, is_split)[1]
-    return scan.params["length"] * sum(each.saved_seconds for each in found.values())
+    found = found_in_loop(jaxprs.body(scan).jaxpr, gpu, is_split)
+    return scan.params["length"] * sum(each.saved_seconds for each in found)
 
 
 def _seeds(graph: Graph, members: Members) -> list[int]:

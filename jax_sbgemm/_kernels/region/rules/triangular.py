@@ -65,7 +65,7 @@ class _Substitution:
         place: np.ndarray,
     ) -> None:
         self._team, self._a, self._conjugate, self._divisors = team, a, conjugate, divisors
-        self._x, self._place = x, place
+        self._x, self._place, self._oriented_x = x, place, x.moved(lambda _: place)
         # Lanes that are left over from the right-hand sides share out the rows too, but only
         # within a warp. So here the lanes of two warps are numbered in turn.
         self._warps, lane = max(team.lanes // WARP, 1), np.arange(team.lanes, dtype=INDEX)
@@ -103,8 +103,9 @@ class _Substitution:
             team.write(self._x, rest.reshape(-1)[share.at], scalar, team.per_lane(share.owned))
 
         def load(rows: np.ndarray, shift: Scalar | None) -> list[Scalar]:
-            x = self._x.moved(lambda _: self._place)
-            return [_load(team, x, (rows, j.at), (shift, None)) for j in self._columns]
+            return [
+                _load(team, self._oriented_x, (rows, j.at), (shift, None)) for j in self._columns
+            ]
 
         def eliminated(flat: list[Scalar], ks: range, shifts: Shifts) -> list[Scalar]:
             solved = {k: load(team.everywhere(k), shifts[1]) for k in ks}
@@ -172,7 +173,7 @@ class _Substitution:
         if self._row_lanes > 1:
             source = team.per_lane((owner * column_lanes + number % column_lanes) // self._warps)
             row = [team.code.shuffle(x, team.lanes // self._warps, source) for x in row]
-        offset = _offset(self._x.moved(lambda _: self._place), (shift, None))
+        offset = _offset(self._oriented_x, (shift, None))
         for j, each in zip(self._columns, row, strict=True):
             when = team.per_lane((number < column_lanes) & j.owned)
             team.write(self._x, self._place[k, j.at], each, when, offset)
