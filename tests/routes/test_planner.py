@@ -54,6 +54,14 @@ def test_each_route_has_its_class(dtype, shape, target, expected):
     assert routes(sb.gemm, *types(dtype, shape, shape), target=target) == [expected]
 
 
+def test_many_rows_that_share_a_matrix_are_not_fused():
+    def contract(x, table):
+        return sb.einsum("ej,ijk->eik", x, table)
+
+    assert routes(contract, *types("float32", (2**19, 9), (9, 9, 9))) == ["kernel"]
+    assert routes(contract, *types("float32", (64, 9), (9, 9, 9))) == ["fused"]
+
+
 def regrets(name):
     """Of a committed benchmark: the time of today's choice over that of the best route."""
     with open(ROOT / f"benchmarks/h100/{name}.csv") as lines:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sbgemm._ir import Device, Formula, Gpu, within, without
-from jax_sbgemm._ir.geometry import Geometry, find_geometry
+from jax_sbgemm._ir.geometry import Geometry, find_geometry, long_labels
 from jax_sbgemm._kernels import calibration
 from jax_sbgemm._routes import elementwise
 from jax_sbgemm._routes.estimates import LONGEST_THREAD_SUM, floor_seconds, loop_rate
@@ -18,6 +18,8 @@ from jax_sbgemm._routes.route import Route, only_xla_can
 _LONGEST_SUM = {"cpu": 16, "cuda": 64}
 # A small problem may have longer ones on a GPU. XLA can take minutes to compile a large one's.
 _MOST_TERMS_OF_SMALL, _LONGEST_SUM_OF_SMALL = 4 * 10**6, 512
+# In elements: a factor, and the rows or columns of the result that all read it.
+_LARGEST_SHARED, _FEWEST_SHARING = 64, 4096
 # Up to this size, or this many terms in all, XLA reads a factor as it lies.
 LARGEST_UNTRANSPOSED, _MOST_UNTRANSPOSED_TERMS = 8, 300_000
 
@@ -71,7 +73,22 @@ def _objection(formula: Formula, device: Device) -> str:
     longest = _LONGEST_SUM_OF_SMALL if small else _LONGEST_SUM[platform]
     if (length := formula.extent(formula.summed)) > longest:
         return f"here it suits sums of up to {longest} terms, and these have {length}"
-    return on_cpu.objection(formula, device) if platform == "cpu" else ""
+    if platform == "cpu":
+        return on_cpu.objection(formula, device)
+    if not small and device.gpu and not device.partition and _shares_a_matrix(formula):
+        return "XLA takes up to 20 s to tune so large a sum with a shared factor"
+    return ""
+
+
+def _shares_a_matrix(formula: Formula) -> bool:
+    """XLA's autotuner then tries Triton tiles that hold the whole of it for every row."""
+    a, b = (long_labels(formula, factor.labels) for factor in formula.terms[0].factors)
+    shared, other = sorted((a, b), key=formula.extent)
+    is_batched = within(within(a, b), formula.labels)
+    is_matrix = within(shared, other) and without(shared, other)
+    is_large = formula.extent(shared) > _LARGEST_SHARED
+    has_many_rows = formula.extent(without(other, shared)) >= _FEWEST_SHARING
+    return bool(is_matrix and is_large and has_many_rows and not is_batched)
 
 
 ROUTE = Route(
