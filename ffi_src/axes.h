@@ -20,8 +20,13 @@ class Axes {
   Axes(const std::vector<ffi::AnyBuffer>& buffers, ffi::Span<const int32_t> axis_of_dimension,
        size_t count, ffi::Span<const int64_t> slices = {});
 
+  // Gives an axis its extent, unless a buffer has the axis.
+  void assume(size_t axis, int64_t extent) {
+    if (extents_[axis] < 0) extents_[axis] = extent;
+  }
+
   size_t count() const { return extents_.size(); }
-  // 1 for an axis that no buffer has.
+  // 1 for an axis that no buffer has, if none was assumed.
   int64_t extent(size_t axis) const { return extents_[axis] < 0 ? 1 : extents_[axis]; }
   // In elements; 0 for a buffer that lacks the axis.
   int64_t stride(size_t buffer, size_t axis) const { return strides_[buffer * count() + axis]; }

@@ -45,7 +45,8 @@ Function Load(Context context, std::string_view digest, std::string_view cubin,
   return ready;
 }
 
-// `fixed_extents` holds what the kernel was compiled for, or 0 where any extent will do.
+// `fixed_extents` holds what the kernel was compiled for, or 0 where any extent will do. It also
+// gives the extents of axes that no buffer has.
 void CheckBuffers(const std::vector<ffi::AnyBuffer>& buffers, const Axes& axes,
                   ffi::Span<const int32_t> item_sizes, ffi::Span<const int64_t> fixed_extents) {
   Expect(item_sizes.size() == buffers.size(), "wrong number of buffers");
@@ -145,6 +146,9 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
 
     auto buffers = AllBuffers(operands, results, OptionalNumbers(attributes, "overwritten"));
     Axes axes(buffers, axis_of_dimension, fixed_extents.size(), slices);
+    for (size_t axis = 0; axis < axes.count(); ++axis) {
+      if (fixed_extents[axis] > 0) axes.assume(axis, fixed_extents[axis]);
+    }
     CheckBuffers(buffers, axes, item_sizes, fixed_extents);
     unsigned blocks = CountBlocks(axes, block_extents);
     if (blocks == 0) return;

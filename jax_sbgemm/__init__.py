@@ -9,6 +9,7 @@ from jax_sbgemm._api.geam import geam
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._api.handlers import register_handlers
 from jax_sbgemm._api.pages import strided_matrix_multiply, strided_matrix_multiply_add
+from jax_sbgemm._api.ragged_dot import ragged_dot
 
 __version__ = "0.2.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "geam",
     "gemm",
     "matmul",
+    "ragged_dot",
     "register_handlers",
     "strided_matrix_multiply",
     "strided_matrix_multiply_add",

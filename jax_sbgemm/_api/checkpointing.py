@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from jax_sbgemm._primitive import gemm_p
+from jax_sbgemm._primitive import gemm_p, ragged_p
 
 
 def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -20,4 +20,6 @@ def dots_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
     """
     if primitive is gemm_p:
         return params["formula"].is_product
-    return jax.checkpoint_policies.dots_saveable(primitive, *avals, **params)
+    return primitive is ragged_p or jax.checkpoint_policies.dots_saveable(
+        primitive, *avals, **params
+    )

@@ -13,7 +13,6 @@ from jax_sbgemm._ir import Device, Formula
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._primitive import partitioned
 from jax_sbgemm._rewrite.planning import Place
-from jax_sbgemm._rewrite.regions import finding
 from jax_sbgemm._routes import machine
 
 
@@ -59,7 +58,7 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
             return partitioned(device, formula.with_values(x.value.aval for x in formula.operands))
 
         is_accelerated = any(map(tags.is_tagged, jaxprs.all_equations(jaxpr)))
-        walk = Walk(device_of, finding.usable_gpu(device), spread)
+        walk = Walk(device_of, device, spread)
         return Plans.of(walk.entries(jaxpr, Place.PROGRAM), is_accelerated)
 
     return plans

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 
+RAGGED_DOT = "ragged_dot_general"
 # The primitives that `explain` has something to say about.
 HEAVY = {
-    *("dot_general", "sbgemm", "sbgemm_pair", "ragged_dot_general", "conv_general_dilated", "fft"),
+    *("dot_general", "sbgemm", "sbgemm_pair", "sbgemm_ragged", RAGGED_DOT),
+    *("conv_general_dilated", "fft"),
     *("cholesky", "lu", "triangular_solve", "eig", "eigh", "geqrf", "qr", "schur", "svd"),
 }
 _NOT_THE_USERS = tuple(

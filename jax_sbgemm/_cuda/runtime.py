@@ -19,7 +19,7 @@ from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._ir import Gpu
 
 # Raise a target's version whenever its attributes change: JAX's persistent cache outlives us.
-KERNEL_TARGET = "jax_sbgemm_kernel_v2"
+KERNEL_TARGET = "jax_sbgemm_kernel_v3"
 CUBLAS_TARGET = "jax_sbgemm_cublas_v1"
 GEAM_TARGET = "jax_sbgemm_geam_v1"
 

@@ -5,7 +5,7 @@ one stride steps through them all. An absent axis is the empty run.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -57,11 +57,12 @@ def orient(formula: Formula) -> Formula:
     return formula
 
 
-def find_geometry(formula: Formula) -> Geometry:
+def find_geometry(formula: Formula, apart: str = "") -> Geometry:
+    """The labels in `apart` merge with no other."""
     a, b = formula.terms[0].factors
     # A scalar is one number per matrix, so its labels cannot run within one.
     scalar_labels = "".join(term.scale.labels for term in formula.terms if term.scale)
-    axes = find_axes(formula)
+    axes = find_axes(formula, apart)
     kept = [axis for axis in axes if axis[0] in formula.labels]
     summed = [axis for axis in axes if axis[0] not in formula.labels]
 
@@ -77,7 +78,7 @@ def find_geometry(formula: Formula) -> Geometry:
     return Geometry(formula, row, column, k, tuple(batch), tuple(others))
 
 
-def find_axes(formula: Formula) -> list[str]:
+def find_axes(formula: Formula, apart: str = "") -> list[str]:
     """The result's first, in its order."""
     layouts = [
         long_labels(formula, labels)
@@ -86,6 +87,8 @@ def find_axes(formula: Formula) -> list[str]:
 
     def adjoin(first: str, second: str) -> bool:
         both = first + second
+        if within(both, apart):
+            return False
         if not all(both in layout or not within(layout, both) for layout in layouts):
             return False
         sliced = (each for each in formula.operands if each.slices and first in each.labels)
@@ -100,10 +103,10 @@ def find_axes(formula: Formula) -> list[str]:
     return runs
 
 
-def axis_of_dimension(axes: Sequence[str], operands: Sequence[Operand]) -> list[int]:
-    """For the handlers: the index in `axes` of each dimension of each buffer, or -1."""
+def axis_of_dimension(axes: Sequence[str], buffers: Iterable[str]) -> list[int]:
+    """For the handlers: the index in `axes` of each label of each buffer, or -1."""
     index = {label: nth for nth, axis in enumerate(axes) for label in axis}
-    return [index.get(label, -1) for operand in operands for label in operand.labels]
+    return [index.get(label, -1) for labels in buffers for label in labels]
 
 
 def sliced_dimensions(operands: Sequence[Operand]) -> list[int]:

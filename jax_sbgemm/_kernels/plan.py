@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     axis_of_dimension: list[int]
     item_sizes: list[int]
-    fixed_extents: list[int]  # 0 for one that the kernel reads at run time.
+    fixed_extents: list[int]  # 0 for one that the kernel reads off its buffers.
     block_extents: list[int]  # 0 for an axis that the grid does not run over.
     slices: Sequence[int] = ()
     aliases: Sequence[tuple[int, int]] = ()  # Operands, each with a result that may lie over it.

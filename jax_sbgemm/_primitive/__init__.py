@@ -10,10 +10,11 @@ from jax.interpreters import ad, mlir
 from jax.interpreters import batching as jax_batching
 
 from jax_sbgemm._compat import registries, spmd
-from jax_sbgemm._primitive import autodiff, batching, core, lowering, pair, taylor
+from jax_sbgemm._primitive import autodiff, batching, core, lowering, pair, ragged, taylor
 from jax_sbgemm._primitive.core import evaluate, evaluate_without_addend, gemm_p, stacked_gemm_p
 from jax_sbgemm._primitive.lowering import device_for
 from jax_sbgemm._primitive.pair import pair_p
+from jax_sbgemm._primitive.ragged import indexed_p, ragged_p
 from jax_sbgemm._primitive.region import region_p
 from jax_sbgemm._primitive.sharding import region_per_shard
 from jax_sbgemm._primitive.sharding.partitioning import partitioned
@@ -33,14 +34,23 @@ registries.register_dce(pair_p, pair.drop_unused)
 registries.register_jet(pair_p, taylor.series_of_pair)
 registries.check_for_nan(pair_p)
 
+ragged_p.def_abstract_eval(core.abstract_eval)
+jax_batching.primitive_batchers[ragged_p] = ragged.batch
+ad.primitive_jvps[ragged_p] = ragged.jvp
+ad.primitive_transposes[ragged_p] = ragged.transpose
+registries.check_for_nan(ragged_p)
+
 stacked_gemm_p.def_abstract_eval(core.abstract_eval)
 
 mlir.register_lowering(region_p, region_per_shard.lower)
 spmd.leave_partitioning_to_xla(region_p)
+mlir.register_lowering(indexed_p, ragged.lower_indexed)
+spmd.leave_partitioning_to_xla(indexed_p)
 
 _LOWERINGS: dict[Primitive, Callable[..., Any]] = {
     gemm_p: lowering.lower,
     pair_p: lowering.lower_pair,
+    ragged_p: ragged.lower,
     stacked_gemm_p: partial(lowering.lower, stacked=True),
 }
 for _primitive, _lower in _LOWERINGS.items():

@@ -27,7 +27,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) ->
     for term in formula.terms:
         for nth, operand in enumerate(term.operands):
             tangent = next(remaining)
-            if _moves(tangent):
+            if moves(tangent):
                 operands = list(term.operands)
                 operands[nth] = replace(operand, value=tangent, nonzero=False, real=False)
                 changes.append(term.with_operands(operands))
@@ -48,7 +48,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, formula: Formula) ->
     return result, as_type(_sum(formula, total), formula.labels, aval)
 
 
-def _moves(tangent: Any) -> bool:
+def moves(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
 
 
@@ -57,10 +57,10 @@ def _pairs_gradients(formula: Formula, tangents: Sequence[Any]) -> bool:
     if not formula.is_product or not may_pair_gradients(formula):
         return False
     scalars = (nth >= len(x.factors) for x in formula.terms for nth in range(len(x.operands)))
-    if any(map(_moves, itertools.compress(tangents, scalars))):
+    if any(map(moves, itertools.compress(tangents, scalars))):
         return False
-    values = [*(operand.value for operand in formula.operands), *filter(_moves, tangents)]
-    return all(map(_moves, tangents[:2])) and all(jax.typeof(x).sharding.mesh.empty for x in values)
+    values = [*(operand.value for operand in formula.operands), *filter(moves, tangents)]
+    return all(map(moves, tangents[:2])) and all(jax.typeof(x).sharding.mesh.empty for x in values)
 
 
 def transpose(cotangent: Any, *values: Any, formula: Formula) -> list[Any]:

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sbgemm._compat import spmd
 from jax_sbgemm._ir import Formula, Operand, Term, dtypes, within, without
+from jax_sbgemm._ir.ragged import RaggedFormula
 
 gemm_p = Primitive("sbgemm")
 gemm_p.def_impl(partial(xla.apply_primitive, gemm_p))
@@ -22,7 +23,7 @@ gemm_p.def_impl(partial(xla.apply_primitive, gemm_p))
 stacked_gemm_p = Primitive("sbgemm_stacked")
 
 
-def abstract_eval(*avals: ShapedArray, formula: Formula) -> ShapedArray:
+def abstract_eval(*avals: ShapedArray, formula: Formula | RaggedFormula) -> ShapedArray:
     formula = formula.with_values(avals)
     # `update` keeps the varying axes, which every operand shares.
     return avals[0].update(
@@ -33,7 +34,7 @@ def abstract_eval(*avals: ShapedArray, formula: Formula) -> ShapedArray:
     )
 
 
-def _result_spec(formula: Formula) -> PartitionSpec:
+def _result_spec(formula: Formula | RaggedFormula) -> PartitionSpec:
     """Each label is split as the first operand splits it, and each mesh axis is used once."""
     splits: dict[str, Any] = {}
     used: set[Any] = set()

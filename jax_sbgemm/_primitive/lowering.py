@@ -46,8 +46,7 @@ def lower_pair(
 def device_for(module: mlir.ModuleContext, formula: Formula, platform: str) -> Device:
     """For a formula of abstract values."""
     if spmd.is_export(module):
-        reason = "jax.export takes plain StableHLO only"
-        return Device(platform, unavailable=tuple((route, reason) for route in NATIVE_ROUTES))
+        return machine.for_export(platform)
     alone = not spmd.is_partitioned(module)
     if formula.route in ("xla", "fused"):
         return Device(platform, alone=alone)

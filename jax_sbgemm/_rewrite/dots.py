@@ -1,16 +1,19 @@
 """A `dot_general` as a formula."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sbgemm._compat import numerics
+from jax_sbgemm._compat import jaxprs, numerics, spmd, tags
 from jax_sbgemm._ir import Formula, Operand, Term, dtypes, without
 from jax_sbgemm._ir.formula import alphabet
+from jax_sbgemm._primitive import gemm_p
+
+_PARAMETERS = ("dimension_numbers", "precision", "preferred_element_type")
 
 
 def dot_formula(
@@ -50,3 +53,33 @@ def formula_of_dot(equation: Any) -> Formula:
 def types(formula: Formula) -> Formula:
     """The planner's form of a formula of variables and literals."""
     return formula.with_types(operand.value.aval for operand in formula.operands)
+
+
+def tagged_product(equation: Any) -> Formula | None:
+    """The formula of a tagged `dot_general`, or of a tagged product of ours with no alpha or C."""
+    if equation.primitive is lax.dot_general_p and tags.is_tagged(equation):
+        return formula_of_dot(equation)
+    if equation.primitive is gemm_p and tags.is_tagged(equation):
+        formula = equation.params["formula"].with_values(equation.invars)
+        return formula if formula.is_product and len(formula.operands) == 2 else None
+    return None
+
+
+def why_untouchable(
+    equation: Any, formula: Formula, parameters: Sequence[str] = _PARAMETERS
+) -> str:
+    """What a `dot_general` means that its formula does not; empty if nothing."""
+    if not jaxprs.is_plain(equation, parameters):
+        return "it asks for an order of summation, or for an unreduced result"
+    if spmd.needs_partitioning_rule(equation):
+        return "jax_partitioning has no rule for another product"
+    if not types(formula).has_product:
+        return "there is nothing to multiply"
+    if types(formula).is_symbolic:
+        return "the shapes are symbolic"
+    avals = [atom.aval for atom in (*equation.invars[:2], *equation.outvars)]
+    for kind in (jnp.inexact, jnp.complexfloating):
+        lhs, rhs, result = (jnp.issubdtype(aval.dtype, kind) for aval in avals)
+        if (lhs or rhs) and not result:
+            return f"only XLA converts such operands to {dtypes.short_name(formula.dtype)}"
+    return ""

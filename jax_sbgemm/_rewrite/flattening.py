@@ -86,8 +86,8 @@ def inlined_body(equation: core.JaxprEqn) -> core.Jaxpr | None:
 def has_products(jaxpr: core.Jaxpr) -> bool:
     """Among its own equations and those that `flatten` would bring in."""
     bodies = (flatten(body) for body in map(inlined_body, jaxpr.eqns) if body)
-    products = (lax.dot_general_p, gemm_p)
-    return any(each.primitive in products for own in (jaxpr, *bodies) for each in own.eqns)
+    products = (lax.dot_general_p.name, gemm_p.name, sources.RAGGED_DOT)
+    return any(each.primitive.name in products for own in (jaxpr, *bodies) for each in own.eqns)
 
 
 def substituted(atoms: Any, replacements: dict[core.Var, Any]) -> list[Any]:

@@ -19,7 +19,8 @@ from jax_sbgemm._routes.xla.dots import Fuses, fuses
 
 # These primitives read from memory and write to it, whatever is around them.
 _UNFUSED = {
-    *("sbgemm", "sbgemm_pair", "sbgemm_region", "ffi_call", "pallas_call", "optimization_barrier"),
+    *("sbgemm", "sbgemm_pair", "sbgemm_region", "sbgemm_ragged", "sbgemm_indexed"),
+    *("ffi_call", "pallas_call", "optimization_barrier"),
     *("scan", "while", "cond", "sort", "fft", "conv_general_dilated", "ragged_dot_general"),
     *("cholesky", "lu", "triangular_solve", "geqrf", "qr", "eig", "eigh", "svd"),
 }

@@ -7,18 +7,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, spmd, tags
-from jax_sbgemm._ir import Device, Formula, dtypes
-from jax_sbgemm._primitive import gemm_p
+from jax_sbgemm._ir import Device, Formula
 from jax_sbgemm._rewrite import stock_dot
 from jax_sbgemm._rewrite.dataflow import Dataflow
-from jax_sbgemm._rewrite.dots import formula_of_dot, types
+from jax_sbgemm._rewrite.dots import tagged_product, types, why_untouchable
 from jax_sbgemm._rewrite.folding import Neighbours
 from jax_sbgemm._rewrite.fusion import Fusion
 from jax_sbgemm._routes.choice import ROUTES, Choice, choose
@@ -45,7 +42,7 @@ def plan_tagged_products(
     jaxpr: core.Jaxpr, device_of: DeviceOf, place: Place
 ) -> dict[int, Product]:
     """By the index of each product's equation."""
-    tagged = {nth: bare for nth, each in enumerate(jaxpr.eqns) if (bare := _tagged_product(each))}
+    tagged = {nth: bare for nth, each in enumerate(jaxpr.eqns) if (bare := tagged_product(each))}
     if not tagged:
         return {}
     planner = _Planner(jaxpr, device_of, place, [*map(types, tagged.values())])
@@ -97,7 +94,7 @@ class _Planner:
         return Product(formula, choose(types(formula), device), last)
 
     def _plan_dot(self, equation: core.JaxprEqn, bare: Formula) -> Product:
-        if reason := _why_untouchable(equation, bare):
+        if reason := why_untouchable(equation, bare):
             return Product(bare, Choice("xla", reason, ()), None)
         # A batch sum makes it another problem. Where XLA would get that one, try without the sum.
         folded = self._neighbours.fold(equation, bare)
@@ -125,31 +122,3 @@ class _Planner:
         written_out = self._fusion.written_out(fused, formula, last.outvars[0])
         dot = types(formula).with_slices_copied()
         return stock_dot.why_it_stays(dot, choice, device.gpu, fused, written_out)
-
-
-def _tagged_product(equation: Any) -> Formula | None:
-    """The formula of a tagged `dot_general`, or of a tagged product of ours with no alpha or C."""
-    if equation.primitive is lax.dot_general_p and tags.is_tagged(equation):
-        return formula_of_dot(equation)
-    if equation.primitive is gemm_p and tags.is_tagged(equation):
-        formula = equation.params["formula"].with_values(equation.invars)
-        return formula if formula.is_product and len(formula.operands) == 2 else None
-    return None
-
-
-def _why_untouchable(equation: Any, formula: Formula) -> str:
-    """What a `dot_general` means that its formula does not; empty if nothing."""
-    if not jaxprs.is_plain(equation, ["dimension_numbers", "precision", "preferred_element_type"]):
-        return "it asks for an order of summation, or for an unreduced result"
-    if spmd.needs_partitioning_rule(equation):
-        return "jax_partitioning has no rule for another product"
-    if not types(formula).has_product:
-        return "there is nothing to multiply"
-    if types(formula).is_symbolic:
-        return "the shapes are symbolic"
-    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
-    for kind in (jnp.inexact, jnp.complexfloating):
-        lhs, rhs, result = (jnp.issubdtype(aval.dtype, kind) for aval in avals)
-        if (lhs or rhs) and not result:
-            return f"only XLA converts such operands to {dtypes.short_name(formula.dtype)}"
-    return ""

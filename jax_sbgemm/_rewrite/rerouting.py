@@ -19,16 +19,27 @@ from jax_sbgemm._compat import jaxprs, spmd, tags
 from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._ir import ArrayType, Device, Formula, Gpu
 from jax_sbgemm._kernels.plan import compile_all
-from jax_sbgemm._primitive import device_for, gemm_p, pair, pair_p, region_p
+from jax_sbgemm._primitive import (
+    device_for,
+    gemm_p,
+    indexed_p,
+    pair,
+    pair_p,
+    ragged,
+    ragged_p,
+    region_p,
+)
 from jax_sbgemm._rewrite.allocation import without_fills
 from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.flattening import flatten, has_products, inlined_body
 from jax_sbgemm._rewrite.planning import Place, plan_tagged_products
+from jax_sbgemm._rewrite.ragged import replacing
 from jax_sbgemm._rewrite.regions import finding
 from jax_sbgemm._rewrite.stacking import rewrite_loops
 from jax_sbgemm._routes import dispatch, machine
 from jax_sbgemm._routes.precompiling import precompile
+from jax_sbgemm._routes.ragged import kernel as ragged_kernel
 
 _untagged_bodies: MutableMapping[core.Jaxpr, core.ClosedJaxpr] = weakref.WeakKeyDictionary()
 
@@ -39,7 +50,7 @@ def reroute(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core
         return jaxpr
     # An export for several platforms would need several plans.
     if len(module.platforms) == 1:
-        jaxpr = _with_kernels(jaxpr, module, place)
+        jaxpr = _with_kernels(_with_ragged_products(jaxpr, module, place), module, place)
     return _untagged(jaxpr)
 
 
@@ -47,6 +58,29 @@ def reroute_loops(jaxpr: core.Jaxpr, module: mlir.ModuleContext) -> core.Jaxpr:
     if not spmd.is_partitioned(module):
         jaxpr = without_fills(jaxpr)
     return rewrite_loops(jaxpr, lambda body, place: reroute(body, module, place))
+
+
+def _with_ragged_products(
+    jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place
+) -> core.Jaxpr:
+    """Their kernels are compiled, and their routes traced, while the program can do without."""
+    if not replacing.may_have_any(jaxpr):
+        return jaxpr
+    device = ragged.device_for(module, module.platforms[0])
+    if (rewritten := replacing.with_ragged_products(jaxpr, device, place)) is jaxpr:
+        return jaxpr
+    assert device.gpu
+    given = {*map(id, flatten(jaxpr).eqns)}
+    calls = [each for each in rewritten.eqns if id(each) not in given]
+    stubs = (stub for x in calls for stub in ragged_kernel.stubs(ragged.formula_of(x), device.gpu))
+    try:
+        compile_all([*stubs], device.gpu)
+    except CudaError as error:
+        machine.lose("kernel", error)
+        return jaxpr
+    for each in calls:
+        ragged.rehearse(each, device)
+    return rewritten
 
 
 def _with_kernels(jaxpr: core.Jaxpr, module: mlir.ModuleContext, place: Place) -> core.Jaxpr:
@@ -88,7 +122,7 @@ def _untagged(jaxpr: core.Jaxpr) -> core.Jaxpr:
         else each
         for each in jaxpr.eqns
     ]
-    return tags.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p, region_p)
+    return tags.untag(jaxpr.replace(eqns=equations), gemm_p, pair_p, region_p, ragged_p, indexed_p)
 
 
 def _untagged_body(body: core.Jaxpr) -> core.ClosedJaxpr:

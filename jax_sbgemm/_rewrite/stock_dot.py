@@ -15,14 +15,14 @@ from jax_sbgemm._routes.xla import least_dot_seconds
 from jax_sbgemm._routes.xla.dots import Fuses, fuses
 
 # The estimates are rough, so only a clear lead replaces a dot.
-_LEAST_LEAD = 1.15
+LEAST_LEAD = 1.15
 
 
 def why_it_stays(
     formula: Formula, choice: Choice, gpu: Gpu | None, fused: Fuses, written_out: Sequence[int]
 ) -> str:
     """Empty if `choice` should replace the dot. `written_out` has each such array's bytes."""
-    if choice.lead < _LEAST_LEAD:
+    if choice.lead < LEAST_LEAD:
         return f"{choice.route} would gain too little to replace the dot"
     if choice.seconds is None:
         return ""
@@ -33,7 +33,7 @@ def why_it_stays(
         return ""
     assert gpu
     ours = choice.seconds + sum(estimates.round_trip_seconds(each, gpu) for each in written_out)
-    if least_dot_seconds(formula, gpu, is_loop) >= _LEAST_LEAD * ours:
+    if least_dot_seconds(formula, gpu, is_loop) >= LEAST_LEAD * ours:
         return ""
     if written_out:
         return f"XLA fuses it with neighbours that {choice.route} would have to write out"

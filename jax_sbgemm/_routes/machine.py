@@ -26,6 +26,11 @@ def describe(platform: str) -> Device:
     return Device(platform, gpu, tuple(_lost.items()))
 
 
+def for_export(platform: str) -> Device:
+    reason = "jax.export takes plain StableHLO only"
+    return Device(platform, unavailable=tuple((route, reason) for route in NATIVE_ROUTES))
+
+
 def lose(route: str, error: CudaError) -> None:
     _lost[route] = str(error)
 

@@ -9,6 +9,7 @@ import emulation
 import jax
 import numpy as np
 import pytest
+from ragged_variants import RAGGED
 from variants import PAIRS, SLICED, VARIANTS, Variant, check_plan, run_plan
 
 from jax_sbgemm._cuda.nvrtc import Nvrtc
@@ -23,7 +24,7 @@ from jax_sbgemm._routes import machine
 
 pytestmark = pytest.mark.slow
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS + SLICED, ids=str)
+each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS + SLICED + RAGGED, ids=str)
 
 
 @each_variant

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from jax_sbgemm._kernels import compiler
-from jax_sbgemm._rewrite import dots, planning
+from jax_sbgemm._rewrite import dots
+
+_formula_of_dot = dots.formula_of_dot
 
 
 def force_route(monkeypatch, route):
     """Gives every accelerated dot to one route, as if it had been asked for by name."""
     monkeypatch.setattr(
-        planning, "formula_of_dot", lambda dot: replace(dots.formula_of_dot(dot), route=route)
+        dots, "formula_of_dot", lambda dot: replace(_formula_of_dot(dot), route=route)
     )
 
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from jax_sbgemm._compat import sources, tags
 from jax_sbgemm._ir import ArrayType, Formula, Gpu, Operand, dtypes
+from jax_sbgemm._ir.ragged import GROUPS, ROWS
 from jax_sbgemm._ir.region import FACTORIZATIONS
 from jax_sbgemm._kernels.calibration import H100, HOST_LAUNCH
+from jax_sbgemm._primitive import ragged
 from jax_sbgemm._rewrite.dots import types
 from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE, formula_of
 from jax_sbgemm._rewrite.regions.finding import Found
@@ -49,11 +51,29 @@ class Entry:
 
 
 def of_product(equation: Any, formula: Formula, choice: Choice) -> Entry:
+    arrays = (*formula.with_slices_copied().operands, formula.result)
+    return _entry(equation, f"{_shapes(formula)}\nprecision {formula.precision}", choice, arrays)
+
+
+def of_ragged(equation: Any, choice: Choice) -> Entry:
+    formula = ragged.formula_of(equation)
+    arrays = formula.a, formula.b, formula.result
+    a, b, result = (
+        f"{_array(each.value)} {each.labels}{' looked up' * (lookup is not None)}"
+        for each, lookup in zip(arrays, formula.lookups, strict=True)
+    )
+    rows, groups = formula.shape(ROWS + GROUPS)
+    what = (
+        f"{a}\n@ {b}\n= {result}\n{rows:,} rows ({ROWS})"
+        + f" in {groups:,} groups ({GROUPS})" * (groups > 1)
+    )
+    return _entry(equation, f"{what}\nprecision {formula.precision}", choice, arrays)
+
+
+def _entry(equation: Any, what: str, choice: Choice, arrays: Iterable[Operand]) -> Entry:
     others = "\n".join(f"{route}: {reason}" for route, reason in choice.others)
-    what = f"{_shapes(formula)}\nprecision {formula.precision}"
     row = Row(what, sources.source_line(equation), choice.route, choice.reason, others)
-    arrays = (each.value for each in (*formula.with_slices_copied().operands, formula.result))
-    return Entry(row, choice.seconds or _floor_seconds(arrays))
+    return Entry(row, choice.seconds or _floor_seconds(each.value for each in arrays))
 
 
 def of_region(found: Found, number: int, gpu: Gpu) -> Entry:
@@ -86,10 +106,14 @@ def left_alone(equation: Any, gpu: Gpu | None) -> Entry:
 
 
 def _why_left(equation: Any, gpu: Gpu | None) -> str:
-    if equation.primitive.name not in ("dot_general", *FACTORIZATIONS):
+    if equation.primitive.name not in ("dot_general", sources.RAGGED_DOT, *FACTORIZATIONS):
         return "this library has no kernel for it"
     if not tags.is_tagged(equation):
         return "it is not under accelerate"
+    if equation.primitive.name == sources.RAGGED_DOT:
+        if not gpu:
+            return "our kernels need an NVIDIA GPU of sm_80 or later"
+        return "our kernels do not take its form, its types or its mesh, or are estimated no faster"
     if not tags.allows_regions(equation):
         return "regions are off for it"
     if not gpu:

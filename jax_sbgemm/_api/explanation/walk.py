@@ -11,12 +11,13 @@ from jax.extend import core
 from jax_sbgemm._api.explanation import entries
 from jax_sbgemm._api.explanation.entries import Entry
 from jax_sbgemm._compat import jaxprs, sources, spmd, tags
-from jax_sbgemm._ir import Gpu
-from jax_sbgemm._primitive import gemm_p, pair, pair_p, region_p
+from jax_sbgemm._ir import Device
+from jax_sbgemm._primitive import gemm_p, indexed_p, pair, pair_p, ragged, ragged_p, region_p
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.dots import formula_of_dot, types
 from jax_sbgemm._rewrite.flattening import flatten, has_products
 from jax_sbgemm._rewrite.planning import DeviceOf, Place, Product, plan_tagged_products
+from jax_sbgemm._rewrite.ragged import replacing
 from jax_sbgemm._rewrite.regions import finding
 from jax_sbgemm._rewrite.regions.finding import Found
 from jax_sbgemm._routes.choice import Choice, choose, choose_one_launch
@@ -31,14 +32,16 @@ def spans_devices(meshes: Sequence[Any], is_spread: bool) -> bool:
 class Walk:
     """Visits each jaxpr once, however often it is called."""
 
-    def __init__(self, device_of: DeviceOf, gpu: Gpu | None, is_spread: bool) -> None:
-        self._device_of, self._gpu, self._is_spread = device_of, gpu, is_spread
+    def __init__(self, device_of: DeviceOf, device: Device, is_spread: bool) -> None:
+        self._device_of, self._device, self._is_spread = device_of, device, is_spread
+        self._gpu = finding.usable_gpu(device)
         self._region_numbers = itertools.count(1)
         self._failure = ""
         self.entries = functools.cache(self._list)
 
     def _list(self, jaxpr: core.Jaxpr, place: Place) -> list[Entry]:
-        jaxpr, regions = self._with_regions(jaxpr, place)
+        device = ragged.with_splits(self._device, self._is_split(jaxpr))
+        jaxpr, regions = self._with_regions(self._with_ragged(jaxpr, device, place), place)
         within = hook.place_within(jaxpr, place)
         jaxpr = flatten(jaxpr) if has_products(jaxpr) else jaxpr
         listed, tagged = [], self._tagged_products(jaxpr, place)
@@ -53,6 +56,8 @@ class Walk:
             elif equation.primitive is region_p:
                 found, number = regions[id(equation.params)], next(self._region_numbers)
                 listed.append(entries.of_region(found, number, equation.params["gpu"]))
+            elif equation.primitive in (ragged_p, indexed_p):
+                listed.append(entries.of_ragged(equation, ragged.choice_of(equation, device)))
             elif equation.primitive is pair_p:
                 listed += self._of_pair(equation)
             elif equation.primitive.name in sources.HEAVY:
@@ -64,14 +69,25 @@ class Walk:
                 listed += (each.within(equation) for each in own)
         return listed
 
-    def _with_regions(self, jaxpr: core.Jaxpr, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
+    def _is_split(self, jaxpr: core.Jaxpr) -> bool:
         avals: Any = (each.aval for each in jaxpr.invars)
         meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
-        is_split = spans_devices(meshes, self._is_spread)
+        return spans_devices(meshes, self._is_spread)
+
+    def _with_ragged(self, jaxpr: core.Jaxpr, device: Device, place: Place) -> core.Jaxpr:
+        try:
+            is_wanted = any(map(tags.is_tagged, jaxpr.eqns)) and replacing.may_have_any(jaxpr)
+            if is_wanted and not (self._failure or self._obstacle):
+                return replacing.with_ragged_products(jaxpr, device, place)
+        except Exception as error:
+            self._fail(error)
+        return jaxpr
+
+    def _with_regions(self, jaxpr: core.Jaxpr, place: Place) -> tuple[core.Jaxpr, dict[int, Found]]:
         try:
             is_wanted = finding.may_have_regions(jaxpr) and not (self._failure or self._obstacle)
             if self._gpu and is_wanted:
-                return finding.with_regions(jaxpr, self._gpu, place, is_split)
+                return finding.with_regions(jaxpr, self._gpu, place, self._is_split(jaxpr))
         except Exception as error:
             self._fail(error)
         return jaxpr, {}

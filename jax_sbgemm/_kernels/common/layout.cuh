@@ -44,6 +44,11 @@ struct Dimension {
   int pitch;  // In elements of shared memory.
 };
 
+// Along `axis`, an operand's row m is the one that the buffer's entry m names along `table_axis`.
+struct Lookup {
+  int buffer = -1, axis = NONE, table_axis = NONE;
+};
+
 // Where an operand's tile lies in shared memory, and how it gets there.
 struct Layout {
   int buffer = -1;                 // Its place among the call's buffers; -1 if there is none.
@@ -64,6 +69,7 @@ struct Layout {
   bool real;     // A complex scalar with no imaginary part.
   bool sliced;   // The operand is a slice of its buffer.
   bool joined;   // The lines along `middle` adjoin in both memories, and are copied as one.
+  Lookup lookup;
 
   INLINE constexpr int pitch(int axis) const {
     if (inner.axis == axis) return inner.pitch;

@@ -71,7 +71,10 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
     item, strides = buffer.dtype.itemsize, buffer.strides
     spanned = [axis for axis, size in enumerate(tile.sizes) if size > 1 and strides[axis]]
     spanned.sort(key=strides.__getitem__, reverse=True)
-    axes = [NONE] * (3 - len(spanned)) + spanned
+    # Rows that are looked up lie anywhere, so each is a line, or several, with its own alignment.
+    is_looked_up = buffer.table_axis != NONE and buffer.ragged_axis in spanned
+    has_one_element_rows = is_looked_up and len(spanned) == 1
+    axes = [NONE, *spanned, NONE] if has_one_element_rows else [NONE] * (3 - len(spanned)) + spanned
     sizes = [1 if axis == NONE else tile.sizes[axis] for axis in axes]
     dense = [sizes[1] * sizes[2], sizes[2], 1]
     line_strides = strides[axes[0]] * (axes[0] != NONE), strides[axes[1]] * (axes[1] != NONE)
@@ -85,11 +88,11 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
         return Layout(dimensions, item, copy_bytes, vector, strides=line_strides, **kind)
 
     line_alignment = math.gcd(_WIDEST_COPY, sizes[2] * item)
-    if not spanned or strides[axes[2]] != 1:
+    if axes[2] == NONE or strides[axes[2]] != 1:
         return layout(dense, item, line_alignment, flat=False, skewed=False)
 
     tile_steps = (
-        stride * (tile.sizes[axis] if axis <= GROUP else 1)
+        stride * (tile.sizes[axis] if axis <= GROUP and axis != buffer.ragged_axis else 1)
         for axis, stride in enumerate(strides)
         if axis > GROUP or not tile.whole[axis]
     )
@@ -97,21 +100,23 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
     is_dense = all(
         axis == NONE or strides[axis] == pitch for axis, pitch in zip(axes, dense, strict=True)
     )
-    if is_dense and all(tile.whole[axis] for axis in spanned[1:]):
+    if is_dense and not is_looked_up and all(tile.whole[axis] for axis in spanned[1:]):
         vector_bytes = math.gcd(line_alignment, start_alignment)
         skewed = start_alignment < SECTOR_BYTES
         return layout(dense, _WIDEST_COPY, vector_bytes, flat=True, skewed=skewed)
 
-    # A slice along the batch parts its matrices, but not their lines.
+    # A slice or a lookup along the batch parts its matrices, but not their lines.
     are_whole = len(spanned) == 3 and tile.whole[axes[1]] and tile.whole[axes[2]]
-    adjoin = bool(buffer.operand.slices) and are_whole and line_strides[1] == sizes[2]
+    adjoin = (
+        (is_looked_up or bool(buffer.operand.slices)) and are_whole and line_strides[1] == sizes[2]
+    )
     run = sizes[1] * sizes[2] if adjoin else sizes[2]
     run_steps = line_strides[:1] if adjoin else (*line_strides, extents[axes[2]])
     alignment = math.gcd(start_alignment, _WIDEST_COPY, math.gcd(run, *run_steps) * item)
     kind = {"flat": False, "lines_adjoin": adjoin}
     # Room for a skew would dwarf a short line.
     is_short = run * item < SECTOR_BYTES
-    if is_short or alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
+    if is_short or is_looked_up or alignment >= (_WIDEST_COPY if skew else _NARROWEST_ASYNC_COPY):
         copy_bytes = alignment if alignment >= _NARROWEST_ASYNC_COPY else item
         return layout(dense, copy_bytes, line_alignment, skewed=False, **kind)
 

@@ -24,18 +24,25 @@ INLINE i64 stride(const Arguments& arguments) {
   return known == unknown ? buffer.stride[plan::first_axis + Axis] : known;
 }
 
-template <int Axis>
-INLINE u32 tiles_along(const Arguments& arguments) {
-  return ceil_divide<u64>(extent<Axis>(arguments), tile_size<Axis>);
-}
-
-template <int... Axes>
-INLINE u32 count_tiles(const Arguments& arguments, AxisList<Axes...>) {
-  return (tiles_along<Axes>(arguments) * ... * 1u);
-}
-
 struct Position {
   u32 tile[plan::axis_count] = {};
+  // Along the ragged axis, the tiles cover only the block's own rows.
+  u32 first_row = 0, row_count = 0;
+  bool is_partial = false;  // Whether other blocks have rows of the same sum.
+
+  template <int Axis>
+  INLINE u32 tiles_along(const Arguments& arguments) const {
+    if constexpr (Axis == plan::ragged_axis) {
+      return ceil_divide<u32>(row_count, tile_size<Axis>);
+    } else {
+      return ceil_divide<u64>(extent<Axis>(arguments), tile_size<Axis>);
+    }
+  }
+
+  template <int... Axes>
+  INLINE u32 count_tiles(const Arguments& arguments, AxisList<Axes...>) const {
+    return (tiles_along<Axes>(arguments) * ... * 1u);
+  }
 
   // Unravels `index` over the axes, the first of them fastest.
   template <int Axis, int... Slower>
@@ -52,7 +59,7 @@ struct Position {
 
   template <int Axis>
   INLINE i64 start() const {
-    return i64{tile[Axis]} * tile_size<Axis>;
+    return i64{tile[Axis]} * tile_size<Axis> + (Axis == plan::ragged_axis ? first_row : 0);
   }
 
   // How much of the tile lies inside the problem.
@@ -60,6 +67,8 @@ struct Position {
   INLINE int count(const Arguments& arguments) const {
     if constexpr (Axis == NONE) {
       return 1;
+    } else if constexpr (Axis == plan::ragged_axis) {
+      return least<u32>(tile_size<Axis>, row_count - tile[Axis] * tile_size<Axis>);
     } else if constexpr (known_extent<Axis> % tile_size<Axis> == 0) {
       return tile_size<Axis>;
     } else if constexpr (known_extent<Axis> != unknown) {
@@ -70,3 +79,9 @@ struct Position {
     }
   }
 };
+
+INLINE Position locate(const Arguments& arguments, u32 block) {
+  Position position;
+  position.move(arguments, block, plan::GridAxes{});
+  return position;
+}

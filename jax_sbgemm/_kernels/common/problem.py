@@ -5,7 +5,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,14 +15,24 @@ from jax_sbgemm._ir.geometry import Geometry
 # A tile spans the first four axes. GROUP is the batch axis along which a block takes several
 # matrices, its members. SPLIT numbers the partial sums of split-K. Other batch axes follow.
 NONE, ROW, COLUMN, K, GROUP, SPLIT = range(-1, 5)
-# A weight is an alpha that varies within the sum.
-ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", "D")
+# A weight is an alpha that varies within the sum. A ragged sum writes some blocks' results as
+# partial sums, in place of D.
+PARTIAL = "Partial"
+RESULTS = ("D", PARTIAL)
+ROLES = ("A", "B", "Weight", "Alpha", "C", "Beta", *RESULTS)
+
+
+def lookup_of(role: str) -> str:
+    """The role of the indices through which another is read or written."""
+    return f"LookupOf{role}"
 
 
 class Buffer(NamedTuple):
     operand: Operand
     dtype: np.dtype
     strides: tuple[int, ...]  # Along each axis, and 0 along those that it lacks.
+    ragged_axis: int = NONE  # Along it, a tile may start anywhere.
+    table_axis: int = NONE  # If its rows along that axis are looked up: the one that they lie on.
 
     def bytes_within(self, sizes: Sequence[int]) -> int:
         return self.dtype.itemsize * math.prod(itertools.compress(sizes, self.strides))
@@ -48,6 +58,8 @@ class Problem:
     group: str  # The labels of GROUP.
     split: bool = False  # Whether D has a leading SPLIT axis.
 
+    ragged_axis: ClassVar[int] = NONE
+
     @cached_property
     def axes(self) -> tuple[str, ...]:
         """The labels of each."""
@@ -62,6 +74,17 @@ class Problem:
     @property
     def group_is_summed(self) -> bool:
         return self.group in self.geometry.summed
+
+    def is_matrix_axis(self, axis: int) -> bool:
+        """As against a matrix's axis that a batch has merged with, whose extent may be anything."""
+        if self.geometry.batch or self.geometry.summed or len(self.axes[axis]) <= 1:
+            return True
+        return self.extents[axis] < max(self.extents[:3])
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Of all of a launch's buffers, be they tiled or not."""
+        return tuple(self.buffers)
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
@@ -81,3 +104,7 @@ class Problem:
 
     def tile_bytes(self, sizes: Sequence[int], roles: Container[str] = ROLES) -> int:
         return sum(each.bytes_within(sizes) for role, each in self.buffers.items() if role in roles)
+
+    def moved_bytes(self, roles: Container[str]) -> int:
+        """To or from the GPU's memory."""
+        return self.tile_bytes(self.extents, roles)

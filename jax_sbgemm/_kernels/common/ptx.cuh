@@ -88,6 +88,11 @@ INLINE u32 ballot(bool it_is) { return __ballot_sync(~0u, it_is); }
 // -1 if none is set.
 INLINE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
+INLINE u32 count_bits(u32 bits) { return __popc(bits); }
+
+// Of what no thread writes, so that the load may pass the stores before it.
+INLINE i32 load_read_only(const i32* from) { return __ldg(from); }
+
 // So that constant offsets from it stay offsets, and are not each added up from its parts.
 template <class T>
 INLINE T* unknown_to_compiler(T* global) {

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from jax_sbgemm._ir import dtypes
-from jax_sbgemm._kernels.common.problem import ROLES
+from jax_sbgemm._kernels.common.problem import NONE, ROLES, lookup_of
 from jax_sbgemm._kernels.common.tiling import Tiling, buffer_order, operands_of
 
 
@@ -26,36 +28,46 @@ def axis_list(name: str, axes: Iterable[int]) -> str:
     return f"using {name} = AxisList<{_items(axes)}>;"
 
 
+def accumulator(dtype: np.dtype) -> str:
+    name = dtypes.short_name(dtype)
+    if dtypes.is_integer(dtype):
+        name = "u64" if dtype.itemsize == 8 else "u32"
+    return f"using Accumulator = {name};"
+
+
+def plain_operand(role: str, dtype: np.dtype, number: int, strides: Sequence[int]) -> str:
+    """One that is read where it lies, with no tile."""
+    return _struct(role, dtypes.short_name(dtype), {"buffer": number}, strides)
+
+
 def plan_namespace(tilings: Sequence[Tiling], nth: int, own: list[str], offset: int = 0) -> str:
     """What tile.cuh reads of one tiling, then its kernel's `own` lines.
 
     Its tiles lie `offset` bytes into shared memory.
     """
     tiling, problem = tilings[nth], tilings[nth].problem
-    accumulator = problem.geometry.formula.accumulator
-    name = dtypes.short_name(accumulator)
-    if dtypes.is_integer(accumulator):
-        name = "u64" if accumulator.itemsize == 8 else "u32"
     spans = [(tiling.tile_size(x), tiling.known_extent(x)) for x in range(len(problem.axes))]
     numbers = {role: at for at, (owner, role) in enumerate(buffer_order(tilings)) if owner == nth}
     first_axis = sum(len(each.problem.axes) for each in tilings[:nth])
     lines = [
-        f"using Accumulator = {name};",
+        accumulator(problem.geometry.formula.accumulator),
         axis_list("GridAxes", tiling.grid_axes),
         f"constexpr Span spans[] = {_literal(spans)};",
         *constants("int", axis_count=len(spans), first_axis=first_axis, threads=tiling.threads),
         *constants("int", blocks_per_sm=tiling.blocks_per_sm, merged_axis=tiling.tile.merged_axis),
+        *constants("int", ragged_axis=problem.ragged_axis),
         *constants("bool", group_is_summed=problem.group_is_summed),
         *own,
-        *(_operand(tiling, role, numbers.get(role), offset) for role in ROLES),
+        *(_operand(tiling, role, numbers, offset) for role in ROLES),
     ]
     return "\n".join(["namespace plan {", *lines, "}"])
 
 
-def _operand(tiling: Tiling, role: str, number: int | None, offset: int) -> str:
-    element, fields, strides = "Accumulator", {}, [0]
-    if number is not None:
-        (operand, dtype, _), layout = tiling.problem.buffers[role], tiling.layouts[role]
+def _operand(tiling: Tiling, role: str, numbers: dict[str, int], offset: int) -> str:
+    element, fields, strides = "Accumulator", dict[str, object](), [0]
+    if (number := numbers.get(role)) is not None:
+        buffer, layout = tiling.problem.buffers[role], tiling.layouts[role]
+        operand, dtype = buffer.operand, buffer.dtype
         element, strides = dtypes.short_name(dtype), tiling.known_strides(role)
         fields = {
             "buffer": number,
@@ -74,6 +86,13 @@ def _operand(tiling: Tiling, role: str, number: int | None, offset: int) -> str:
         }
         if operand.slices:
             fields |= {"sliced": True, "joined": layout.is_joined}
+        if buffer.table_axis != NONE:
+            lookup = numbers[lookup_of(role)], buffer.ragged_axis, buffer.table_axis
+            fields |= {"joined": layout.is_joined, "lookup": lookup}
+    return _struct(role, element, fields, strides)
+
+
+def _struct(role: str, element: str, fields: dict[str, object], strides: Sequence[int]) -> str:
     values = ", ".join(f".{name} = {_literal(value)}" for name, value in fields.items())
     layout_line = f"static constexpr Layout layout = {{{values}}};"
     strides_line = f"static constexpr i64 strides[] = {_literal(strides)};"

@@ -21,6 +21,7 @@ class Tile {
       measure<1, lines>(arguments, position);
       measure<2, layout.inner>(arguments, position);
       if constexpr (layout.joined) count_[2] = inner_size;
+      if constexpr (layout.lookup.buffer >= 0) look_up(arguments, position);
       aligned_ = is_aligned_as_planned(buffer.data);
       if constexpr (has_partial_chunks) at_buffer_end_ = last_chunk_passes_end(arguments);
       shared_ = reinterpret_cast<T*>(memory + layout.offset);
@@ -83,6 +84,11 @@ class Tile {
   static constexpr u32 middle_size = lines.size;
   static constexpr u32 inner_size = layout.inner.size * (layout.joined ? layout.middle.size : 1);
   static constexpr int elements = layout.outer.size * middle_size * inner_size;
+  // The dimension that a copy cuts into stripes.
+  static constexpr int major = layout.outer.size > 1 ? 0 : 1;
+  static constexpr Dimension across = major == 0 ? layout.outer : lines;
+  static constexpr bool looks_up_layers =
+      layout.lookup.buffer >= 0 && across.axis == layout.lookup.axis;
 
   // A template, since only some kernels' arguments have slices.
   template <class SlicedArguments>
@@ -116,6 +122,17 @@ class Tile {
   INLINE void measure(const Arguments& arguments, const Position& position) {
     count_[Nth] = position.count<dimension.axis>(arguments);
     if constexpr (dimension.axis != NONE) stride_[Nth] = stride<Operand, dimension.axis>(arguments);
+  }
+
+  INLINE void look_up(const Arguments& arguments, const Position& position) {
+    lookup_ = static_cast<const i32*>(arguments.buffer[layout.lookup.buffer].data);
+    lookup_ += position.start<layout.lookup.axis>();
+    i64 step = stride<Operand, layout.lookup.table_axis>(arguments);
+    if constexpr (looks_up_layers) {
+      stride_[major] = step;
+    } else {
+      global_ += load_read_only(lookup_) * step;
+    }
   }
 
   static INLINE int skew(const T* pointer) {
@@ -198,8 +215,6 @@ class Tile {
   // first stripe, then takes the same chunk of each other stripe with next to no arithmetic.
   template <class Move, int Width, bool Skewed, int Unroll>
   INLINE void move_lines() const {
-    constexpr int major = layout.outer.size > 1 ? 0 : 1;
-    constexpr Dimension across = major == 0 ? layout.outer : lines;
     constexpr u32 per_line = ceil_divide<u32>(inner_size + Skewed * (Width - 1), Width);
     constexpr u32 per_layer = major == 0 ? middle_size * per_line : per_line;
     // Lines that lie this many layers apart have the same skew.
@@ -210,7 +225,7 @@ class Tile {
     for (u32 chunk = thread_index(); chunk < stripe * per_layer; chunk += plan::threads) {
       int layer = chunk / per_layer, line = chunk % per_layer / per_line;
       int first = chunk % per_line * Width;
-      T* global = global_ + layer * stride_[major] + line * stride_[1];
+      T* global = global_ + (looks_up_layers ? 0 : layer * stride_[major]) + line * stride_[1];
       if constexpr (Skewed) first -= skew(global);
       global += Width > 1 ? first : first * stride_[2];
       T* shared = shared_ + layer * across.pitch + line * lines.pitch + first;
@@ -222,11 +237,14 @@ class Tile {
         if constexpr (Skewed) {
           Move::template partial<Width>(shared, global, greatest(-first, 0),
                                         below < layers_inside ? end : 0);
+        } else if constexpr (looks_up_layers) {
+          i64 row = below < layers_inside ? load_read_only(lookup_ + layer + below) : 0;
+          Move::template whole<Width>(shared, global + row * stride_[major], below < layers_inside);
         } else {
           Move::template whole<Width>(shared, global, below < layers_inside);
         }
         shared += stripe * across.pitch;
-        global += stripe * stride_[major];
+        if constexpr (!looks_up_layers) global += stripe * stride_[major];
       }
     }
   }
@@ -272,6 +290,7 @@ class Tile {
 
   T* global_;
   T* shared_ = nullptr;
+  const i32* lookup_;
   i64 stride_[3] = {};
   int count_[3];
   bool aligned_;

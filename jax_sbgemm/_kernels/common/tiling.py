@@ -11,7 +11,15 @@ from jax_sbgemm._ir import ArrayType, Gpu, Operand, ceil_divide
 from jax_sbgemm._ir.geometry import Geometry, axis_of_dimension, sliced_dimensions
 from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES
 from jax_sbgemm._kernels.common.layout import Layout
-from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, SPLIT, Problem, TileShape
+from jax_sbgemm._kernels.common.problem import (
+    COLUMN,
+    GROUP,
+    RESULTS,
+    ROW,
+    SPLIT,
+    Problem,
+    TileShape,
+)
 from jax_sbgemm._kernels.plan import Launch, Plan
 
 UNKNOWN = -1  # An extent or a stride that the kernel reads from its arguments.
@@ -137,8 +145,8 @@ def limit_passed(geometry: Geometry, best_tiling: Callable[[], Tiling]) -> str:
 
 def buffer_order(tilings: Sequence[Tiling]) -> list[tuple[int, str]]:
     """Each buffer of a launch as a tiling's number and a role: every operand, then every result."""
-    named = [(nth, role) for nth, each in enumerate(tilings) for role in each.problem.buffers]
-    return sorted(named, key=lambda each: each[1] == "D")
+    named = [(nth, role) for nth, each in enumerate(tilings) for role in each.problem.roles]
+    return sorted(named, key=lambda each: each[1] in RESULTS)
 
 
 def operands_of(tilings: Sequence[Tiling]) -> list[Operand]:
@@ -154,8 +162,8 @@ def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
         axes = ("",) * len(fixed_extents) + problem.axes  # Blanks for the earlier tilings' axes.
         shape = (tiling.splits,) * problem.split + formula.shape(formula.labels)
         results.append(ArrayType(shape, formula.dtype))
-        of_operands += axis_of_dimension(axes, formula.operands)
-        of_results += [SPLIT] * problem.split + axis_of_dimension(axes, [formula.result])
+        of_operands += axis_of_dimension(axes, (each.labels for each in formula.operands))
+        of_results += [SPLIT] * problem.split + axis_of_dimension(axes, [formula.labels])
         fixed_extents += (max(tiling.known_extent(axis), 0) for axis in range(len(problem.axes)))
     item_sizes = [tilings[nth].layouts[role].item_bytes for nth, role in buffer_order(tilings)]
     block_extents = [first.tile_size(x) * (x in first.grid_axes) for x in range(len(fixed_extents))]

@@ -79,8 +79,7 @@ KERNEL(plan::threads, plan::blocks_per_sm) void sbgemm(const Arguments arguments
   constexpr int patches = patches_down * patches_across;
   constexpr int abreast = least(greatest(plan::threads / patches, 1), tile_size<GROUP>);
 
-  Position position;
-  position.move(arguments, block_index(), plan::GridAxes{});
+  Position position = locate(arguments, block_index());
   Tile<plan::A> a(arguments, position, shared_memory());
   Tile<plan::Alpha> alpha(arguments, position, shared_memory());
   Tile<plan::C> c(arguments, position, shared_memory());

@@ -12,7 +12,7 @@ from jax_sbgemm._ir import ceil_divide
 from jax_sbgemm._kernels.calibration import PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR
 from jax_sbgemm._kernels.common.hardware import WARP, wavefronts_of_access
 from jax_sbgemm._kernels.common.layout import Layout, l2_requests, paddings, split_sectors
-from jax_sbgemm._kernels.common.problem import COLUMN, GROUP
+from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, RESULTS
 from jax_sbgemm._kernels.engines.engine import Engine, ThreadLayout
 from jax_sbgemm._kernels.product.tiling import ProductTiling
 
@@ -24,7 +24,7 @@ def avoid_conflicts(tiling: _Tiling) -> _Tiling:
 
     def padded(engine: Engine) -> tuple[float, Engine, dict[str, Layout]]:
         changed, total, layouts = tiling.variant(engine=engine), 0.0, dict(tiling.layouts)
-        for role in (role for role in "ABCD" if role in layouts):
+        for role in (role for role in (*"ABC", *RESULTS) if role in layouts):
             key = role, engine.axes_of(role)
             if key not in known:
                 known[key] = _best_padding(changed, role)
@@ -57,7 +57,7 @@ def _best_padding(tiling: ProductTiling, role: str) -> tuple[float, Layout]:
     uses *= (tiling.stage_steps if role in "AB" else 1) * share_of_accesses(tiling, role)
     best, least_cost = tiling.layouts[role], math.inf
     fewest = uses * tiling.engine.accesses(role, best)[0]
-    for cost, layout in _priced_paddings(best, is_fetched=role != "D"):
+    for cost, layout in _priced_paddings(best, is_fetched=role not in RESULTS):
         if cost + fewest < least_cost:
             cost += uses * wavefronts(tiling, role, layout)
             if cost < least_cost:

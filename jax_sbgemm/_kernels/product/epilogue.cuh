@@ -4,6 +4,7 @@
 constexpr u32 separate_members =
     plan::group_is_summed || plan::merged_axis != NONE ? 1 : tile_size<GROUP>;
 
+template <class Result = plan::D>
 class Epilogue {
  public:
   INLINE Epilogue(const Arguments& arguments, const Position& position, char* memory)
@@ -22,7 +23,7 @@ class Epilogue {
 
   template <ThreadLayout columns>
   INLINE void write(const Sums<columns>& sums, int member) const {
-    constexpr int width = plan::D::layout.vector_along(COLUMN, columns.run);
+    constexpr int width = Result::layout.vector_along(COLUMN, columns.run);
     if (sums.coordinate.k != 0) return;
     Place place = {member, sums.coordinate.row * plan::rows.run,
                    sums.coordinate.column * columns.run};
@@ -52,7 +53,7 @@ class Epilogue {
   INLINE void store() const { d_.store(); }
 
  private:
-  using D = plan::D::Element;
+  using D = typename Result::Element;
 
   // Whether a scalar differs between the sums of one thread.
   template <class Scalar>
@@ -100,5 +101,5 @@ class Epilogue {
   Tile<plan::Alpha> alpha_;
   Tile<plan::Beta> beta_;
   Tile<plan::C> c_;
-  Tile<plan::D> d_;
+  Tile<Result> d_;
 };

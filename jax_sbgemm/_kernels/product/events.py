@@ -8,7 +8,7 @@ from jax_sbgemm._ir import Gpu, ceil_divide, round_up
 from jax_sbgemm._kernels import calibration
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, SCHEDULERS, SECTOR_BYTES, WARP
 from jax_sbgemm._kernels.common.layout import l2_requests, split_sectors
-from jax_sbgemm._kernels.common.problem import K
+from jax_sbgemm._kernels.common.problem import PARTIAL, RESULTS, K
 from jax_sbgemm._kernels.common.tiling import once_per_tile
 from jax_sbgemm._kernels.product.bank_conflicts import share_of_accesses, share_of_tasks, wavefronts
 from jax_sbgemm._kernels.product.cost import BlockWork, Work
@@ -60,8 +60,8 @@ def moved_bytes(tiling: ProductTiling) -> int:
 def _buffer_bytes(tiling: ProductTiling) -> tuple[int, int]:
     """Of the operands that it copies in, and of its result."""
     problem = tiling.problem
-    copied = {role for role, each in tiling.layouts.items() if not each.from_leader} - {"D"}
-    return problem.tile_bytes(problem.extents, copied), problem.tile_bytes(problem.extents, {"D"})
+    copied = {role for role, each in tiling.layouts.items() if not each.from_leader} - {*RESULTS}
+    return problem.moved_bytes(copied), problem.moved_bytes({"D"})
 
 
 @once_per_tile
@@ -129,7 +129,8 @@ def _accesses(tiling: ProductTiling, role: str, rough: bool) -> dict[str, float]
 
 @once_per_tile
 def _copies(tiling: ProductTiling) -> dict[str, dict[str, float]]:
-    return {role: _copy(tiling, role) for role, x in tiling.layouts.items() if not x.from_leader}
+    roles = (role for role, x in tiling.layouts.items() if not x.from_leader and role != PARTIAL)
+    return {role: _copy(tiling, role) for role in roles}
 
 
 def _copy(tiling: ProductTiling, role: str) -> dict[str, float]:

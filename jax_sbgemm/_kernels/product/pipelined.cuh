@@ -115,11 +115,23 @@ INLINE void follow(const Follower& k_tile) {
   k_tile.store();
 }
 
-template <class... Follower>
-INLINE void run(const Arguments& arguments) {
-  Position position;
-  position.move(arguments, block_index(), plan::GridAxes{});
+template <class Result, class Sums>
+INLINE void write_out(const Arguments& arguments, const Position& position, const Sums& sums,
+                      bool has_sums, int member) {
+  Epilogue<Result> epilogue(arguments, position, shared_memory());
+  if constexpr (Epilogue<Result>::has_inputs) {
+    epilogue.fetch();
+    commit_copies();
+    await_copies<0>();
+    synchronize_block();
+  }
+  if (has_sums) epilogue.write(sums, member);
+  synchronize_block();
+  epilogue.store();
+}
 
+template <class... Follower, class Partial = plan::Partial>
+INLINE void run(const Arguments& arguments, const Position& position) {
   u32 slice = thread_index() / threads_per_slice, task = thread_index() % threads_per_slice;
   bool employed = plan::k_slices * threads_per_slice == plan::threads || slice < plan::k_slices;
   int member =
@@ -128,7 +140,7 @@ INLINE void run(const Arguments& arguments) {
                                          : task % Engine::threads_per_matrix);
 
   // This block takes one k-tile in every `splits`.
-  u32 k_tiles = count_tiles(arguments, plan::LoopAxes{});
+  u32 k_tiles = position.count_tiles(arguments, plan::LoopAxes{});
   u32 splits = extent<SPLIT>(arguments);
   u32 ahead = position.tile[SPLIT];
   auto prefetch = [&](int slot) {
@@ -157,14 +169,9 @@ INLINE void run(const Arguments& arguments) {
   synchronize_block();
   auto sums = engine.finish();
   if constexpr (plan::k_slices > 1) add_k_slices(sums);
-  Epilogue epilogue(arguments, position, shared_memory());
-  if constexpr (Epilogue::has_inputs) {
-    epilogue.fetch();
-    commit_copies();
-    await_copies<0>();
-    synchronize_block();
+  if constexpr (Tile<Partial>::present) {
+    if (position.is_partial)
+      return write_out<Partial>(arguments, position, sums, slice == 0, member);
   }
-  if (slice == 0) epilogue.write(sums, member);
-  synchronize_block();
-  epilogue.store();
+  write_out<plan::D>(arguments, position, sums, slice == 0, member);
 }

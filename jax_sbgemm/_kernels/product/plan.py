@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from jax_sbgemm._ir import Gpu, ceil_divide, floor_power_of_two
 from jax_sbgemm._kernels.common import stub
@@ -43,18 +43,24 @@ class ProductPlan(ProductTiling):
     def stub(self) -> str:
         return stub.source([self], *self.definition([self], 0), stub.include("single"))
 
-    def definition(self, tilings: Sequence[ProductTiling], nth: int, offset: int = 0) -> list[str]:
-        """Its lines in a stub, as the nth of a launch's tilings."""
+    def definition(
+        self, tilings: Sequence[ProductTiling], nth: int, offset: int = 0, own: Sequence[str] = ()
+    ) -> list[str]:
+        """Its lines in a stub, as the nth of a launch's tilings, with its entry point's `own`."""
         engine = self.engine
         most = min(floor_power_of_two(_MOST_UNROLLED / engine.code_size(self.formula)), 16)
         unroll = min(ceil_divide(self.stage_steps, self.k_slices), most)
         layouts = {"rows": engine.rows, "columns": engine.columns, "k_layout": engine.k}
-        own = [
+        lines = [
+            *own,
             stub.axis_list("LoopAxes", self.loop_axes),
             *stub.constants("int", k_slices=self.k_slices, stages=self.stages),
             *stub.constants("int", stage_bytes=self.stage_bytes, unroll=unroll),
             *stub.constants("bool", members_interleave=self.members_interleave),
             *stub.constants("ThreadLayout", **layouts),
         ]
-        plan = stub.plan_namespace(tilings, nth, own, offset)
+        plan = stub.plan_namespace(tilings, nth, lines, offset)
         return [plan, stub.include(engine.header), stub.include(self.header)]
+
+
+AnyPlan = TypeVar("AnyPlan", bound=ProductPlan)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from jax_sbgemm._ir import Gpu
 from jax_sbgemm._kernels.product import cost, events
-from jax_sbgemm._kernels.product.plan import ProductPlan
+from jax_sbgemm._kernels.product.plan import AnyPlan
 
 
-def fastest_first(tilings: Iterable[ProductPlan], gpu: Gpu) -> Iterator[ProductPlan]:
+def fastest_first(tilings: Iterable[AnyPlan], gpu: Gpu) -> Iterator[AnyPlan]:
     """As a stable sort. A tiling queues by the time of its copies, until that puts it in front."""
     copying: dict[object, float] = {}
     queue = []

@@ -20,7 +20,7 @@ from jax_sbgemm._kernels.plan import Family, Plan
 from jax_sbgemm._kernels.product import split_k
 from jax_sbgemm._kernels.product.bank_conflicts import avoid_conflicts
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
-from jax_sbgemm._kernels.product.plan import ProductPlan
+from jax_sbgemm._kernels.product.plan import AnyPlan, ProductPlan
 from jax_sbgemm._kernels.product.ranking import fastest_first
 from jax_sbgemm._kernels.product.small import SmallTiling
 from jax_sbgemm._kernels.product.tile_shapes import has_small_matrices
@@ -85,11 +85,9 @@ def _resized(operand: Operand, sizes: dict[str, int]) -> Operand:
     return replace(operand, value=ArrayType(shape, operand.value.dtype), slices=slices)
 
 
-def finalists(
-    tilings: Iterable[ProductPlan], gpu: Gpu, count: int = FINALISTS
-) -> list[ProductPlan]:
+def finalists(tilings: Iterable[AnyPlan], gpu: Gpu, count: int = FINALISTS) -> list[AnyPlan]:
     taken: Counter[object] = Counter()
-    chosen: list[ProductPlan] = []
+    chosen: list[AnyPlan] = []
     for tiling in fastest_first(tilings, gpu):
         taken[kind := (type(tiling), tiling.tile)] += 1
         if taken[kind] <= _FINALISTS_PER_TILE:
@@ -125,8 +123,8 @@ def _groupings(geometry: Geometry, split: bool) -> Iterator[Problem]:
 
 
 def tilings_of(
-    kernel: type[ProductPlan], problem: Problem, tile: TileShape, gpu: Gpu
-) -> Iterator[ProductPlan]:
+    kernel: type[AnyPlan], problem: Problem, tile: TileShape, gpu: Gpu
+) -> Iterator[AnyPlan]:
     realigned, skewed = (plain_layouts(problem, tile, skew) for skew in (False, True))
     options = list(engines.candidates(problem, tile, realigned, gpu))
     bare = [
@@ -159,7 +157,7 @@ def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
 
 
 def _refusal(formulas: Sequence[Formula], gpu: Gpu) -> str:
-    return limit_passed(find_geometry(*formulas), lambda: best_tiling(orient(*formulas), gpu))
+    return limit_passed(find_geometry(formulas[0]), lambda: best_tiling(orient(*formulas), gpu))
 
 
 PRODUCT = Family(

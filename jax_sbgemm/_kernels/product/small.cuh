@@ -29,8 +29,11 @@ constexpr bool skips_loop =
 class TileProduct {
  public:
   INLINE TileProduct(const Arguments& arguments, u32 tile, void* leaders_tile = nullptr)
+      : TileProduct(arguments, locate(arguments, tile), leaders_tile) {}
+
+  INLINE TileProduct(const Arguments& arguments, Position position, void* leaders_tile = nullptr)
       : arguments_(arguments),
-        position_(locate(arguments, tile)),
+        position_(position),
         a_(arguments, position_, shared_memory(), leaders_tile),
         b_(arguments, position_, shared_memory(), leaders_tile),
         epilogue_(arguments, position_, shared_memory()) {}
@@ -78,21 +81,15 @@ class TileProduct {
   }
 
  private:
-  static INLINE Position locate(const Arguments& arguments, u32 tile) {
-    Position position;
-    position.move(arguments, tile, plan::GridAxes{});
-    return position;
-  }
-
   const Arguments& arguments_;
   Position position_;
   Tile<plan::A> a_;
   Tile<plan::B> b_;
-  Epilogue epilogue_;
+  Epilogue<> epilogue_;
 };
 
 template <class... Follower>
-INLINE void run(const Arguments& arguments) {
+INLINE void run(const Arguments& arguments, const Position& position) {
   auto take = [](const auto&... k_tiles) {
     (k_tiles.fetch(), ...);
     commit_copies();
@@ -102,6 +99,6 @@ INLINE void run(const Arguments& arguments) {
     synchronize_block();
     (k_tiles.store(), ...);
   };
-  TileProduct own(arguments, block_index());
+  TileProduct own(arguments, position);
   take(own, Follower(arguments, block_index(), own.shared_tile())...);
 }

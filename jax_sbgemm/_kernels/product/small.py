@@ -44,7 +44,7 @@ class SmallTiling(ProductPlan):
 def _grouped(problem: Problem) -> Iterator[TileShape]:
     """Whole matrices, or else strips or cuts of them, in groups that about fill a block."""
     m, n, k = problem.extents[:3]
-    whole = shapes.is_matrix_axis(problem, ROW) and shapes.is_matrix_axis(problem, COLUMN)
+    whole = problem.is_matrix_axis(ROW) and problem.is_matrix_axis(COLUMN)
     sides = [(m, n)] * whole
     if not shapes.has_small_matrices(problem):
         # Without a group to enlarge, the strips themselves come in larger sizes.

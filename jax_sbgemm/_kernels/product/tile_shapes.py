@@ -16,21 +16,14 @@ _CUT_SIZES, _PAGE_CUT_SIZES = (32, 64, 128, 160), (16, 32)
 _LONGEST_WHOLE_K = 4096
 
 
-def is_matrix_axis(problem: Problem, axis: int) -> bool:
-    """As against a matrix's axis that a batch has merged with, whose extent may be anything."""
-    if problem.geometry.batch or problem.geometry.summed or len(problem.axes[axis]) <= 1:
-        return True
-    return problem.extents[axis] < max(problem.extents[:3])
-
-
 def has_one_k_tile(problem: Problem) -> bool:
-    short = problem.extents[K] <= _LONGEST_WHOLE_K and is_matrix_axis(problem, K)
+    short = problem.extents[K] <= _LONGEST_WHOLE_K and problem.is_matrix_axis(K)
     return short and not problem.geometry.summed
 
 
 def has_small_matrices(problem: Problem) -> bool:
     """Whether a block can take whole matrices, several at a time."""
-    fixed = is_matrix_axis(problem, ROW) and is_matrix_axis(problem, COLUMN)
+    fixed = problem.is_matrix_axis(ROW) and problem.is_matrix_axis(COLUMN)
     fits = problem.tile_bytes((*problem.extents[:3], 1), MATRICES) <= BLOCK_BYTES
     return fixed and fits and has_one_k_tile(problem)
 
@@ -55,7 +48,7 @@ def cuts(problem: Problem, near: Sequence[int] = _CUT_SIZES) -> Iterator[tuple[i
     """Rows and columns that cut a matrix evenly, near each size that suits a block."""
 
     def along(axis: int) -> list[int]:
-        if not is_matrix_axis(problem, axis):
+        if not problem.is_matrix_axis(axis):
             return list(near[:3])
         extent = problem.extents[axis]
         even = (ceil_divide(extent, ceil_divide(extent, most)) for most in near)
@@ -65,13 +58,13 @@ def cuts(problem: Problem, near: Sequence[int] = _CUT_SIZES) -> Iterator[tuple[i
 
 
 def shape(problem: Problem, sizes: Sequence[int], merged_axis: int = NONE) -> TileShape:
-    whole = (sizes[x] == problem.extents[x] and is_matrix_axis(problem, x) for x in range(GROUP))
+    whole = (sizes[x] == problem.extents[x] and problem.is_matrix_axis(x) for x in range(GROUP))
     return TileShape(tuple(sizes), (*whole, not problem.group), merged_axis)
 
 
 def clamped(problem: Problem, rows: int, columns: int, k: int, group: int) -> tuple[int, ...]:
     sizes = (
-        min(size, problem.extents[axis]) if is_matrix_axis(problem, axis) else size
+        min(size, problem.extents[axis]) if problem.is_matrix_axis(axis) else size
         for axis, size in enumerate((rows, columns, k))
     )
     return (*sizes, min(group, floor_power_of_two(2 * problem.extents[GROUP] - 1)))

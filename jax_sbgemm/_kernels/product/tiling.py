@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from jax_sbgemm._ir import Formula, Gpu, ceil_divide
 from jax_sbgemm._kernels.common.hardware import occupancy
-from jax_sbgemm._kernels.common.problem import GROUP, NONE, K
+from jax_sbgemm._kernels.common.problem import GROUP, NONE, PARTIAL, RESULTS, K
 from jax_sbgemm._kernels.common.tiling import Tiling, once_per_tile
 from jax_sbgemm._kernels.engines.engine import Engine
 
@@ -101,6 +101,8 @@ class ProductTiling(Tiling):
         for role, layout in self.layouts.items():
             if role in STREAMED:
                 offsets[role], streamed_end = streamed_end, streamed_end + layout.shared_bytes
+            elif role == PARTIAL:
+                offsets[role] = offsets["D"]
             else:
                 offsets[role], epilogue_end = epilogue_end, epilogue_end + layout.shared_bytes
         return offsets
@@ -108,7 +110,8 @@ class ProductTiling(Tiling):
     @property
     @once_per_tile
     def epilogue_end(self) -> int:
-        return self.offsets["D"] + self.layouts["D"].shared_bytes
+        results = (each for role, each in self.layouts.items() if role in RESULTS)
+        return self.offsets["D"] + max(each.shared_bytes for each in results)
 
     @property
     def shared_bytes(self) -> int:

@@ -43,7 +43,7 @@ def _by_cublas(formula: Formula, device: Device) -> jax.Array:
     b, beta, op_b = _fit(formula, formula.addend, row, column) if formula.addend else absent
 
     d = jax.ShapeDtypeStruct(formula.shape(formula.labels), formula.accumulator)
-    dimensions = axis_of_dimension((row, column, *looped), [a, b, formula.result])
+    dimensions = axis_of_dimension((row, column, *looped), [a.labels, b.labels, formula.labels])
     result = jax.ffi.ffi_call(runtime.GEAM_TARGET, d)(
         a.value,
         b.value,

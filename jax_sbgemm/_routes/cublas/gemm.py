@@ -36,7 +36,7 @@ def apply(formula: Formula, device: Device) -> jax.Array:
 
     d = jax.ShapeDtypeStruct(formula.shape(call.labels), call.dtype)
     workspace = jax.ShapeDtypeStruct((_workspace_bytes(device.gpu),), np.uint8)
-    dimensions = axis_of_dimension(call.axes, [a, b, Operand(d, call.labels)])
+    dimensions = axis_of_dimension(call.axes, [a.labels, b.labels, call.labels])
     result, _ = jax.ffi.ffi_call(
         runtime.CUBLAS_TARGET, (d, workspace), input_output_aliases={2: 0} if addend else {}
     )(

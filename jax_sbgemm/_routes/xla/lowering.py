@@ -25,7 +25,7 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         a = _ordered(a, batch + without(labels, b.labels) + formula.summed)
         b = _ordered(b, batch + without(labels, a.labels)[:-1] + formula.summed + labels)
     rounded = _is_rounded_by_xla(formula, device)
-    narrow = rounded or _stays_narrow(formula, device)
+    narrow = rounded or stays_narrow(formula, device)
     allowed: Any = precision.effective(formula)
     # einsum reverses its operands, so this order gives the dot that `jnp.matmul` would.
     product = jnp.einsum(
@@ -55,7 +55,7 @@ def _is_rounded_by_xla(formula: Formula, device: Device) -> bool:
     return device.platform == "cpu" and types == ["bfloat16"] * 3 and one_dot and plain
 
 
-def _stays_narrow(formula: Formula, device: Device) -> bool:
+def stays_narrow(formula: Formula, device: Device) -> bool:
     """The matrix units take halves and fp8 as they are. XLA's CPU backend lacks some such dots."""
     a, b = (factor.value.dtype for factor in formula.terms[0].factors)
     fp8 = all(each.name.startswith("float8") for each in (a, b))

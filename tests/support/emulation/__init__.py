@@ -89,11 +89,11 @@ class EmulatedGpu:
                 compile_host(*flags, *INCLUDES, self.block, "-xc++", "-", "-o", draft, text=source)
                 draft.rename(program)
 
-        axes = re.search(r"ArgumentsFor<(\d+)", stub)[1]
-        results = len(re.findall(r"struct (D|Out\d+) ", stub))
-        buffers = sorted(
-            re.findall(r"Element = (\w+);.*\.buffer = (\d+)", stub), key=lambda x: int(x[1])
-        )
-        sizes = " ".join(str(_ITEM_SIZES[element]) for element, _ in buffers)
+        axes, count = re.search(r"ArgumentsFor<(\d+), (\d+)", stub).groups()
+        declared = re.findall(r"struct (\w+) .*Element = (\w+);.*\.buffer = (\d+)", stub)
+        results = sum(bool(re.fullmatch(r"D|Partial|Out\d+", role)) for role, _, _ in declared)
+        elements = {int(number): element for _, element, number in declared}
+        # A lookup's indices are not declared.
+        sizes = " ".join(str(_ITEM_SIZES[elements.get(x, "i32")]) for x in range(int(count)))
         has_slices = int("SlicedArgumentsFor" in stub)
-        return f"{axes} {len(buffers)} {results} {has_slices} {sizes} {_RUN} {program}".encode()
+        return f"{axes} {count} {results} {has_slices} {sizes} {_RUN} {program}".encode()

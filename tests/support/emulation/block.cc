@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "launch.h"
@@ -178,12 +179,18 @@ int main() {
 
   // As in a view that starts one element into its array.
   bool misalign = std::getenv("EMULATION_MISALIGNS");
+  std::map<int64_t, char*> inputs;  // By their addresses in the caller.
   for (int buffer = 0; buffer < launch.buffers; ++buffer) {
+    int64_t& pointer = arguments[launch.pointer_word(buffer)];
     size_t offset = misalign ? launch.item_size[buffer] : 0;
     size_t bytes = launch.bytes(arguments.data(), buffer);
     char* data = Allocate(offset + bytes) + offset;
-    arguments[launch.pointer_word(buffer)] = reinterpret_cast<int64_t>(data);
-    if (buffer < launch.inputs()) read(data, bytes);
+    if (buffer < launch.inputs()) {
+      read(inputs[pointer] = data, bytes);
+    } else if (inputs.contains(pointer)) {
+      data = inputs[pointer];  // The result lies over that operand.
+    }
+    pointer = reinterpret_cast<int64_t>(data);
   }
 
   shared = Allocate(launch.shared_bytes);

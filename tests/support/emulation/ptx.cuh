@@ -58,6 +58,8 @@ inline u32 ballot(bool it_is) {
 }
 
 inline int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
+inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline i32 load_read_only(const i32* from) { return *from; }
 
 template <class T>
 T unknown_to_compiler(T place) {

@@ -1,0 +1,1 @@
+"""Products with ragged or looked-up rows, on the kernels and engines of product/."""

@@ -1,0 +1,1 @@
+"""Gives ragged dots, and products with a gather or a scatter, to the ragged kernels."""

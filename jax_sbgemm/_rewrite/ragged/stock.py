@@ -1,0 +1,75 @@
+"""Whether a ragged kernel should take the place of what XLA, or a region, would do."""
+
+from jax_sbgemm._compat import tags
+from jax_sbgemm._ir import Device
+from jax_sbgemm._ir.geometry import find_geometry
+from jax_sbgemm._ir.indexed import IndexedFormula
+from jax_sbgemm._ir.ragged import RaggedFormula
+from jax_sbgemm._kernels import calibration
+from jax_sbgemm._rewrite.fusion import Fusion
+from jax_sbgemm._rewrite.ragged.matching import Match
+from jax_sbgemm._rewrite.regions.axes import LONGEST_SIDE
+from jax_sbgemm._rewrite.stock_dot import LEAST_LEAD
+from jax_sbgemm._routes import estimates
+from jax_sbgemm._routes.choice import choose
+from jax_sbgemm._routes.ragged import choice, indexed, xla
+from jax_sbgemm._routes.xla.dots import Fuses, fuses
+
+
+def is_ragged_dot_slower(formula: RaggedFormula, device: Device) -> bool:
+    assert device.gpu
+    chosen = choice.choose(formula, device)
+    launches = calibration.LIBRARY_LAUNCH + 2 * calibration.HOST_LAUNCH  # Its masks take two.
+    stock = launches + xla.least_seconds(formula, device.gpu)
+    return chosen.route == "kernel" and stock >= LEAST_LEAD * (chosen.seconds or 0)
+
+
+def faster_way(
+    match: Match, typed: IndexedFormula, fusion: Fusion, device: Device
+) -> indexed.Way | None:
+    """The best way to run an indexed formula, if that has a clear lead."""
+    gpu = device.gpu
+    assert gpu
+    # Below this the host is the limit, and clamping the indices is one more launch for it.
+    if 2 * typed.gathered_bytes / gpu.bandwidth < calibration.SLOWEST_SCAN_STEP:
+        return None
+    dense = typed.dense
+    may_join_region = (
+        tags.allows_regions(match.product) and max(find_geometry(dense).mnk) <= LONGEST_SIDE
+    )
+    fused = Fuses.ANYTHING if may_join_region else fuses(dense)
+    direct = dense.with_values(
+        x.value if pick is None else None
+        for x, pick in zip(match.formula.factors, typed.picks, strict=False)
+    )
+    written_out = sum(
+        estimates.round_trip_seconds(x, gpu)
+        for x in fusion.written_out(fused, direct, match.result)
+    )
+    stock = _gathering_seconds(typed, device) / LEAST_LEAD
+    if written_out + _floor_seconds(typed, device) > stock:
+        return None
+    way = next(iter(indexed.ways(typed, device)), None)
+    return way if way and way.seconds + written_out <= stock else None
+
+
+def _floor_seconds(typed: IndexedFormula, device: Device) -> float:
+    """A table's rows that no index names are not read."""
+    assert device.gpu
+    tables = (*typed.factors, typed.result)
+    views = (*typed.dense.terms[0].factors, typed.dense.result)
+    return (
+        sum(min(x.nbytes, y.nbytes) for x, y in zip(tables, views, strict=True))
+        / device.gpu.bandwidth
+    )
+
+
+def _gathering_seconds(typed: IndexedFormula, device: Device) -> float:
+    """At best. XLA's own loop gathers as it goes; any other product needs a copy written out."""
+    gpu, dense = device.gpu, typed.dense
+    assert gpu
+    copying = typed.gathered_bytes / gpu.bandwidth
+    if fuses(dense) is not Fuses.ANYTHING:
+        return copying + (choose(dense, device).seconds or estimates.floor_seconds(dense, gpu))
+    computing = dense.term_count / estimates.loop_rate(dense, gpu)
+    return max(_floor_seconds(typed, device), copying / calibration.L2_OVER_MEMORY, computing)

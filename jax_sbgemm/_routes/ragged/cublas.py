@@ -1,0 +1,54 @@
+"""A ragged formula as one product of all the rows for each group. It suits one or two groups."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_sbgemm._ir import Device, Gpu, Operand
+from jax_sbgemm._ir.geometry import orient
+from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
+from jax_sbgemm._routes import cublas, dispatch
+from jax_sbgemm._routes.ragged import groups
+
+_MOST_UNROLLED = 4
+
+
+def refusal(ragged: RaggedFormula, device: Device) -> str:
+    if ragged.sizes.labels != GROUPS:
+        return "it takes one set of group sizes, and these are mapped over"
+    return cublas.ROUTE.refusal(ragged.dense, device)
+
+
+def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:
+    masked = (ragged.a, ragged.b) if ragged.sums_rows else (ragged.result,)
+    masking = 2 * sum(each.nbytes for each in masked) / gpu.bandwidth
+    return ragged.extent(GROUPS) * (cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking)
+
+
+def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
+    dense, count = replace(ragged.dense, route="cublas"), ragged.extent(GROUPS)
+    ends = groups.ends(ragged)
+    starts = groups.starts(ends)
+
+    def factor(operand: Operand, group: Any, mask: Operand) -> jax.Array:
+        if GROUPS in operand.labels:
+            axis = operand.labels.index(GROUPS)
+            return lax.dynamic_index_in_dim(operand.value, group, axis, keepdims=False)
+        return groups.masked(operand, mask).value if ragged.sums_rows else operand.value
+
+    def add_group(group: Any, result: jax.Array) -> jax.Array:
+        mask = Operand(groups.membership(starts[group], ends[group], ragged.extent(ROWS)), ROWS)
+        factors = (factor(each, group, mask) for each in (ragged.a, ragged.b))
+        product = dispatch.compute(dense.with_values(factors), device)
+        if not ragged.sums_rows:
+            return groups.masked(Operand(product, ragged.labels), mask, otherwise=result).value
+        return lax.dynamic_update_index_in_dim(result, product, group, ragged.labels.index(GROUPS))
+
+    zeros = jnp.zeros(*ragged.result.value)
+    if count <= _MOST_UNROLLED:
+        return functools.reduce(lambda result, group: add_group(group, result), range(count), zeros)
+    return lax.fori_loop(0, count, add_group, zeros)
