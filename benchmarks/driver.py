@@ -21,7 +21,7 @@ def make(name, *arguments):
 
 def launcher(cubin, launch, shapes, addresses):
     """A function that launches it on buffers of these shapes: the operands, then the results."""
-    axes, extents = enumerate(launch.axis_of_dimension), [1] * len(launch.fixed_extents)
+    axes, extents = enumerate(launch.axis_of_dimension), [x or 1 for x in launch.fixed_extents]
     cuts = {
         launch.slices[at]: launch.slices[at + 1 : at + 4] for at in range(0, len(launch.slices), 4)
     }

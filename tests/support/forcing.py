@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from jax_sbgemm._kernels import compiler
 from jax_sbgemm._rewrite import dots
+from jax_sbgemm._rewrite.ragged import stock
+from jax_sbgemm._routes.ragged import indexed
 
 _formula_of_dot = dots.formula_of_dot
 
@@ -18,3 +20,14 @@ def force_route(monkeypatch, route):
 def skip_compilation(monkeypatch):
     """For a program that is lowered and never run."""
     monkeypatch.setattr(compiler, "compiled", lambda *_: (b"never run", 0))
+
+
+def force_indexed(monkeypatch, is_sorted=None):
+    """Takes every indexed product, however small. Where it can, with sorted rows or without."""
+
+    def way(match, typed, fusion, device):
+        ways = indexed.ways(typed, device)
+        wanted = (each for each in ways if (each.sorted_by is not None) == is_sorted)
+        return next(wanted, ways[0] if ways else None)
+
+    monkeypatch.setattr(stock, "faster_way", way)

@@ -67,7 +67,7 @@ def _with_rounded_rows(ragged: RaggedFormula) -> RaggedFormula:
 def stubs(ragged: RaggedFormula, gpu: Gpu) -> list[str]:
     """Of the kernels that `run` will want for a formula of types."""
     tiling = best_tiling(oriented(ragged), gpu)
-    return [tiling.stub(), *[total.source(ragged)] * tiling.problem.has_partials]
+    return [tiling.stub(), *([total.source(ragged)] if tiling.problem.has_partials else [])]
 
 
 def run(ragged: RaggedFormula, ends: jax.Array, gpu: Gpu, guard: _Guard) -> jax.Array:

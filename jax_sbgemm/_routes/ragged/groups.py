@@ -8,14 +8,18 @@ from jax_sbgemm._ir import Operand, within
 from jax_sbgemm._ir.ragged import INDEX, ROWS, RaggedFormula
 from jax_sbgemm._routes import elementwise
 
+_LARGEST_INDEX, _LARGEST_SIZE = np.iinfo(INDEX).max, 1 << 40
+
 
 def ends(ragged: RaggedFormula) -> jax.Array:
     """Of each group's rows. A negative size counts as 0, and no group passes the last row."""
     rows, sizes = ragged.extent(ROWS), ragged.sizes.value
-    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max))
-    may_overflow = rows * sizes.shape[-1] > np.iinfo(INDEX).max
-    totals = jnp.cumsum(sizes, axis=-1, dtype=np.int64 if may_overflow else INDEX)
-    return jnp.minimum(totals, rows).astype(INDEX)
+    # Rows whose number is symbolic may be many.
+    fits = isinstance(rows, int) and rows <= _LARGEST_INDEX
+    totals_fit = fits and rows * sizes.shape[-1] <= _LARGEST_INDEX
+    most = min(jnp.iinfo(sizes.dtype).max, rows if fits else _LARGEST_SIZE)
+    totals = jnp.cumsum(jnp.clip(sizes, 0, most), -1, dtype=INDEX if totals_fit else np.int64)
+    return jnp.minimum(totals, rows).astype(INDEX if fits else np.int64)
 
 
 def starts(ends: jax.Array) -> jax.Array:
@@ -24,7 +28,7 @@ def starts(ends: jax.Array) -> jax.Array:
 
 def membership(start: jax.Array, end: jax.Array, rows: int) -> jax.Array:
     """Whether each row lies between them, along a new last axis."""
-    row = jax.lax.broadcasted_iota(INDEX, (*[1] * start.ndim, rows), start.ndim)
+    row = jax.lax.broadcasted_iota(start.dtype, (*[1] * start.ndim, rows), start.ndim)
     return (start[..., None] <= row) & (row < end[..., None])
 
 

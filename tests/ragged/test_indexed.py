@@ -1,0 +1,158 @@
+"""Products with a gather or a scatter-add, and `lax.ragged_dot`, under `accelerate`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from forcing import force_indexed
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+from ragged_variants import uneven_sizes
+
+import jax_sbgemm as sb
+
+ROWS, TABLE = 23, 4
+# With repeats, and with every kind of index that is out of range.
+INDICES = np.resize([2, 0, -1, 2, 2, 7, -4, -9, 0, 4, 2**31 - 1, -(2**31)], ROWS).astype(np.int32)
+PAIRS = np.stack([INDICES, INDICES[::-1]], 1)
+
+
+def floats(*shapes):
+    return [oracle.random(shape, "float64", seed) for seed, shape in enumerate(shapes)]
+
+
+W, X, VECTORS, SHARED = floats((TABLE, 5, 6), (ROWS, 6, 3), (ROWS, 6), (6, 5))
+
+PROGRAMS = {
+    "matrices": (lambda w, x: w[INDICES] @ x, W, X),
+    "vectors": (lambda w, x: jnp.matvec(w[INDICES], x), W, VECTORS),
+    "on the right": (lambda w, x: jnp.einsum("bk,bnk->nb", x, w[INDICES]), W, VECTORS),
+    "by vmap": (lambda w, x: jax.vmap(lambda i, y: w[i] @ y)(INDICES, x), W, X),
+    "rows": (lambda x, w: x[INDICES] @ w, VECTORS[:9], SHARED),
+    "both": (lambda w, x: jnp.matvec(w[INDICES], x[INDICES[::-1]]), W, VECTORS[:9]),
+    "two picks a row": (lambda w, x: jnp.einsum("btnk,bk->btn", w[PAIRS], x), W, VECTORS),
+    "another axis": (lambda w, x: jnp.einsum("nbk,bk->bn", w[:, INDICES], x), W, VECTORS),
+    "clipped": (lambda w, x: jnp.take(w, INDICES, 0, mode="clip") @ x, W, X),
+    "filled": (lambda w, x: jnp.take(w, INDICES, 0, fill_value=2.5) @ x, W, X),
+    "used twice": (lambda w, x: (lambda m: m.mT @ jnp.tanh(m @ x))(w[INDICES]), W, X),
+    "ours": (lambda w, x: sb.matmul(w[INDICES], x), W, X),
+    "summed": (lambda x, y: x[INDICES].T @ y, VECTORS[:9], VECTORS),
+    "scattered": (lambda x, y: jax.ops.segment_sum(x.mT @ y, INDICES, TABLE), X, X[..., :2]),
+    "added to": (lambda w, x: w[:, :3, :3].at[INDICES].add(x.mT @ x, mode="clip"), W, X),
+}
+
+
+def as_arrays(f):
+    return lambda *xs: f(*map(jnp.asarray, xs))
+
+
+def with_gradients(f):
+    def run(*arguments):
+        result, pull_back = jax.vjp(as_arrays(f), *arguments)
+        return result, *pull_back(jnp.sin(result))
+
+    return run
+
+
+def indexed_calls(f, *arguments):
+    plans = sb.explain(sb.accelerate(f), "sm_90")(*arguments)
+    return sum("spares a copy" in plan.reason for plan in plans)
+
+
+def assert_as_stock(f, *arguments):
+    results, expected = (jax.jit(each)(*arguments) for each in (sb.accelerate(f), f))
+    for result, wanted in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
+        assert_allclose(result, wanted, rtol=1e-12, atol=1e-12, strict=True)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_and_gradients(name, is_sorted, planned_for_gpu, monkeypatch):
+    force_indexed(monkeypatch, is_sorted)
+    f, *arguments = PROGRAMS[name]
+    assert indexed_calls(as_arrays(f), *arguments) == 1 + (name == "used twice")
+    assert_as_stock(with_gradients(f), *arguments)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_an_index_out_of_range_fills_with_nan(is_sorted, planned_for_gpu, monkeypatch):
+    force_indexed(monkeypatch, is_sorted)
+    result = jax.jit(sb.accelerate(lambda w, i, x: jnp.take(w, i, 0) @ x))(W, INDICES, X)
+    is_inside = (INDICES >= -TABLE) & (INDICES < TABLE)
+    assert_allclose(result, np.where(is_inside[:, None, None], W[INDICES * is_inside] @ X, np.nan))
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int8", "int16", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("count", [100, 256])
+def test_any_type_of_index(kind, count, planned_for_gpu, monkeypatch):
+    force_indexed(monkeypatch, True)
+    w, x = oracle.random((count, 2, 6), "int32"), oracle.random((ROWS, 6, 3), "int32", 1)
+    indices = (
+        np.abs(oracle.random(ROWS, kind)) >> np.arange(ROWS, dtype=kind) * 3 % np.iinfo(kind).bits
+    )
+    numbers = lax.GatherDimensionNumbers((1, 2), (0,), (0,))
+
+    def f(w, i, x):
+        return lax.gather(w, i[:, None], numbers, (1, 2, 6), mode="promise_in_bounds") @ x
+
+    assert indexed_calls(f, w, indices, x) == 1
+    clamped = np.clip(indices.astype(object), 0, count - 1).astype(int)
+    assert_array_equal(jax.jit(sb.accelerate(f))(w, indices, x), w[clamped] @ x, strict=True)
+
+
+def test_complex_conjugates(planned_for_gpu, monkeypatch):
+    force_indexed(monkeypatch, True)
+    w, x = (oracle.random(each.shape, "complex128") for each in (W.mT, X))
+    assert_as_stock(with_gradients(lambda w, x: sb.gemm(w[INDICES], x, transpose="CN")), w, x)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w, x: (lambda picked: (picked @ x, picked))(w[INDICES]),
+        lambda w, x: w[INDICES, 1:] @ x,
+        lambda w, x: w[INDICES, INDICES][:, None] @ x,
+        lambda w, x: jnp.einsum("btnk,bkc->bnc", w[PAIRS], x),
+        lambda w, x: (lambda product: (jax.ops.segment_sum(product, INDICES, 4), product))(
+            x.mT @ x
+        ),
+        lambda w, x: jnp.zeros((4, 3, 3)).at[INDICES].max(x.mT @ x),
+    ],
+    ids=["read elsewhere", "a part", "two axes", "partly summed", "kept too", "no sum"],
+)
+def test_what_is_not_such_a_product_stays(f, planned_for_gpu, monkeypatch):
+    force_indexed(monkeypatch)
+    assert indexed_calls(f, W, X) == 0
+    assert_as_stock(f, W, X)
+
+
+def types(dtype, *shapes):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(100, 0), (1 << 19, 3)])
+def test_it_pays_only_for_many_rows(rows, expected):
+    def gradients(w, x, i):
+        return jax.grad(lambda w, x: jnp.sin(jnp.matvec(w[i], x)).sum(), (0, 1))(w, x)
+
+    arguments = *types("float32", (100, 64, 64), (rows, 64)), *types("int32", (rows,))
+    assert indexed_calls(gradients, *arguments) == expected
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_ragged_dot_and_its_gradients(mapped, planned_for_gpu):
+    lhs, rhs = floats((2, 40, 6), (2, 5, 6, 7))
+    sizes = np.stack([uneven_sizes(5, 37, seed) for seed in range(2)])
+    f = jax.vmap(lax.ragged_dot) if mapped else lambda *xs: lax.ragged_dot(*(x[0] for x in xs))
+
+    def program(lhs, rhs):
+        if mapped:
+            return jax.vmap(
+                lambda *xs: with_gradients(lambda *ys: lax.ragged_dot(*ys, xs[2]))(*xs[:2])
+            )(lhs, rhs, sizes)
+        return with_gradients(lambda *xs: f(*xs, sizes))(lhs, rhs)
+
+    plans = sb.explain(sb.accelerate(program), "sm_90")(lhs, rhs)
+    assert [plan.route for plan in plans] == ["kernel"] * 3
+    assert_as_stock(program, lhs, rhs)
