@@ -12,6 +12,7 @@ from jax_sbgemm._kernels.common import stub
 from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES, occupancy
 from jax_sbgemm._kernels.common.problem import GROUP, NONE, PARTIAL, Problem, TileShape, lookup_of
 from jax_sbgemm._kernels.common.tiling import UNKNOWN, buffer_order, once_per_tile
+from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.plan import Launch
 from jax_sbgemm._kernels.product import tile_shapes as shapes
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
@@ -138,7 +139,9 @@ class RaggedTiling(ProductPlan):
             *stub.constants("bool", sums_rows=problem.ragged.sums_rows),
             stub.plain_operand(ENDS, INDEX, numbers.index(ENDS), strides),
         ]
-        return stub.source([self], *self.definition([self], 0, own=own), stub.include("ragged"))
+        # The block's rows take a few registers more than the planner counts.
+        lines = self.definition([self], 0, own=own)
+        return MAY_SPILL + stub.source([self], *lines, stub.include("ragged"))
 
     def as_compiled(self, registers: int, shared_bytes: int, gpu: Gpu) -> Self:
         return self.sized_for(occupancy(self.threads, registers, shared_bytes, gpu) or 1, gpu)
