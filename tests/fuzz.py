@@ -3,6 +3,7 @@
 python tests/fuzz.py --cases 2000 --seed 0
 python tests/fuzz.py --programs --cases 400
 python tests/fuzz.py --regions --cases 400
+python tests/fuzz.py --ragged --cases 400
 """
 
 import argparse
@@ -56,7 +57,7 @@ def run_case(kind, seed, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.set_defaults(kind="cases")
-    for kind in ("programs", "regions"):
+    for kind in ("programs", "regions", "ragged"):
         parser.add_argument(
             f"--{kind}",
             action="store_const",

@@ -13,6 +13,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import conftest  # noqa: F401 (Sets the path, and JAX's options.)
 import jax
 import numpy as np
+from ragged_variants import RAGGED
 from region_variants import REGION_VARIANTS
 from variants import PAIRS, SLICED, VARIANTS, assert_formula
 
@@ -21,6 +22,8 @@ from jax_sbgemm._cuda import runtime
 from jax_sbgemm._cuda.driver import describe_gpu
 from jax_sbgemm._kernels import compiler, family_of
 from jax_sbgemm._kernels import plan as any_plan
+from jax_sbgemm._kernels.ragged import search as ragged_search
+from jax_sbgemm._kernels.ragged import total as ragged_total
 from jax_sbgemm._kernels.region import plan as region_plan
 from jax_sbgemm._primitive import region
 
@@ -33,6 +36,8 @@ def call_by_driver(stub, launch_with, operands, gpu):
     cubin, registers = compiled(stub, gpu)
     launch = launch_with(registers)
     results = [np.zeros(*each) for each in launch.results]
+    for operand, result in launch.aliases:
+        results[result][...] = operands[operand]
     arrays = [np.array(each, order="C") for each in operands] + results
     copies = []
     for array in arrays:
@@ -49,9 +54,11 @@ def main():
     gpu, variants = describe_gpu(0), VARIANTS + PAIRS + SLICED
     driver.call("cuCtxSetCurrent", driver.make("cuDevicePrimaryCtxRetain", 0))
     any_plan.call_kernel = region_plan.call_kernel = call_by_driver
+    ragged_search.call_kernel = ragged_total.call_kernel = call_by_driver
     plans = [variant.plan(gpu) for variant in variants]
     regions = [variant.rewritten(gpu) for variant in REGION_VARIANTS]
-    stubs = [plan.stub() for plan in plans] + [plan.stub for _, plan in regions]
+    ragged_plans = [variant.plan(gpu) for variant in RAGGED]
+    stubs = [plan.stub() for plan in plans + ragged_plans] + [plan.stub for _, plan in regions]
     runtime.nvrtc()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda stub: compiled(stub, gpu), stubs))
@@ -60,10 +67,14 @@ def main():
         results = family_of(formulas).run(plan, formulas, gpu)
         for result, formula in zip(results, formulas, strict=True):
             assert_formula(result, formula)
+    for variant, plan in zip(RAGGED, ragged_plans, strict=True):
+        variant.assert_right(variant.run(plan, gpu, jit=lambda f: f))
     region.region_p.def_impl(lambda *xs, placements, **params: region.compute(*xs, **params))
     for variant, (jaxpr, _) in zip(REGION_VARIANTS, regions, strict=True):
         variant.assert_right(jax.core.eval_jaxpr(jaxpr, [], *variant.arguments()))
-    print(f"{len(variants)} variants and {len(regions)} regions agree with their references")
+    print(
+        f"{len(variants + RAGGED)} variants and {len(regions)} regions agree with their references"
+    )
 
 
 if __name__ == "__main__":

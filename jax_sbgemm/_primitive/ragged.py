@@ -87,17 +87,16 @@ def transpose(cotangent: Any, *values: Any, formula: RaggedFormula) -> list[Any]
 
 def with_splits(device: Device, is_split: bool) -> Device:
     """Only XLA splits a ragged product over devices."""
-    return (
-        replace(device, unavailable=tuple((x, _SPLIT) for x in NATIVE_ROUTES))
-        if is_split
-        else device
-    )
+    if not is_split:
+        return replace(device, alone=True)
+    return replace(device, unavailable=tuple((route, _SPLIT) for route in NATIVE_ROUTES))
 
 
 def device_for(module: mlir.ModuleContext, platform: str, route: str = "auto") -> Device:
     if spmd.is_export(module):
-        return machine.for_export(platform)
-    device = Device(platform) if route == "xla" else machine.describe(platform)
+        device = machine.for_export(platform)
+    else:
+        device = Device(platform) if route == "xla" else machine.describe(platform)
     return with_splits(device, spmd.is_partitioned(module))
 
 

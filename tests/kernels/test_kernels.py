@@ -73,7 +73,8 @@ def test_compiles_without_spills(variant, cuda, capability):
     stub = variant.plan(KNOWN_GPUS[f"sm_{capability}"]).stub()
     cubin, log = compiler.compile_stub(Nvrtc([cuda]), stub, capability)
     assert cubin.startswith(b"\x7fELF")
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]
+    frame, spilled = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log))
+    assert max(frame, spilled) <= compiler.FEW_SPILLED_BYTES * (variant in RAGGED)
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,8 @@ RAGGED = [
     RaggedVariant("float64", "#mk,#kn->#mn", "#70 @1 m5 k3 n2", "A"),
     RaggedVariant("uint16", "#mk,kn->#mn", "#7 @1 m71 k67 n45", "A", kernel="small"),
     # They are summed.
-    RaggedVariant("float32", "#k,#n->@kn", "#9001 @5 k3 n5"),
+    RaggedVariant("float32", "#k,#n->@kn", "#40001 @5 k13 n15"),
     RaggedVariant("bfloat16", "v#k,#n,v@->v@kn", "v2 #2100 @4 k24 n17", "B", engine="float"),
-    RaggedVariant("int32", "#kc,#nc->@kn", "#1500 @3 k4 n6 c3", "AB"),
+    RaggedVariant("int32", "#kc,#nc->@kn", "#4000 @3 k4 n6 c3", "AB"),
     RaggedVariant("float64", "#k,#n->@kn", "#50 @9 k40 n33"),
 ]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 from jax import lax
+from ragged_variants import uneven_sizes
 
 import jax_sbgemm as sb
 
@@ -40,6 +41,15 @@ class Arithmetic:
         else:
             d = jnp.matmul(a, b if b.ndim > 2 else b[None], precision="highest")
         return d if c is None else d + c
+
+    def by_group(self, a, matrices, sizes):
+        """Each of `a` times its group's matrix."""
+        if self.style == "@":
+            return self.product(a, matrices[np.repeat(np.arange(len(sizes)), sizes)])
+        side, route = a.shape[-1], "xla" if self.route == "fused" else self.route
+        return sb.ragged_dot(a.reshape(-1, side), matrices, sizes * side, route=route).reshape(
+            a.shape
+        )
 
     def transposed_sum(self, a, b):
         if self.style == "gemm":
@@ -137,6 +147,13 @@ def neighbours(math, rng, x, y, z):
     return jnp.concatenate([pairs, pairs], 1).reshape(x.shape)
 
 
+def update_by_groups(math, rng, x, y, z):
+    at = parts(rng, x)
+    rows, matrices = x[next(at)], y[: rng.choice([1, 3, 4])]
+    sizes = uneven_sizes(len(matrices), len(rows), rng.randrange(100))
+    return x.at[next(at)].set(math.by_group(rows, matrices, sizes))
+
+
 STEPS = [
     *(product, shared_factor, update, update, update_by_geam, update_in_a_loop),
     *(mapped, scanned, branched, scaled_by_a_product, batch_sum, elementwise),
@@ -153,6 +170,7 @@ class Program:
     accelerated: bool
     transformation: str
     has_slices: bool  # Whether `neighbours` follows some steps.
+    has_groups: bool  # Whether `update_by_groups` follows the first.
 
     @property
     def donated(self):
@@ -190,6 +208,8 @@ class Program:
             values.append(rng.choice(STEPS)(math, rng, *chosen))
             if self.has_slices and extra.random() < 0.5:
                 values[-1] = neighbours(math, extra, values[-1], *chosen[1:])
+            if self.has_groups and len(values) == len(arguments) + 1:
+                values[-1] = update_by_groups(math, extra, values[-1], *chosen[1:])
         return [values[-1], rng.choice(values)][: rng.choice([1, 1, 2])]
 
     def _transformed(self, f):
@@ -214,4 +234,6 @@ def draw(seed, number, batches_of_size=BATCHES_OF_SIZE, dtypes=DTYPES):
         transformation = "donate"
     accelerated = style == "@" or rng.random() < 0.3
     has_slices = number >= FIRST_WITH_SLICES and number % 2 == 0
-    return Program(name, shape, dtype, style, route, accelerated, transformation, has_slices)
+    has_groups = number >= FIRST_WITH_SLICES and not has_slices
+    settings = style, route, accelerated, transformation, has_slices, has_groups
+    return Program(name, shape, dtype, *settings)

@@ -1,5 +1,7 @@
 """What the groups' sizes mean, on every route. It is traced with 64-bit types on."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,15 +13,27 @@ from jax_sbgemm._routes import elementwise
 _LARGEST_INDEX, _LARGEST_SIZE = np.iinfo(INDEX).max, 1 << 40
 
 
-def ends(ragged: RaggedFormula) -> jax.Array:
-    """Of each group's rows. A negative size counts as 0, and no group passes the last row."""
+def clamped_sizes(ragged: RaggedFormula) -> jax.Array:
+    """A negative size counts as 0, and none is more than all of the rows."""
     rows, sizes = ragged.extent(ROWS), ragged.sizes.value
-    # Rows whose number is symbolic may be many.
-    fits = isinstance(rows, int) and rows <= _LARGEST_INDEX
-    totals_fit = fits and rows * sizes.shape[-1] <= _LARGEST_INDEX
-    most = min(jnp.iinfo(sizes.dtype).max, rows if fits else _LARGEST_SIZE)
-    totals = jnp.cumsum(jnp.clip(sizes, 0, most), -1, dtype=INDEX if totals_fit else np.int64)
-    return jnp.minimum(totals, rows).astype(INDEX if fits else np.int64)
+    most = min(jnp.iinfo(sizes.dtype).max, rows if _fits(rows) else _LARGEST_SIZE)
+    return jnp.clip(sizes, 0, most).astype(_counter(rows))
+
+
+def ends(ragged: RaggedFormula) -> jax.Array:
+    """Of each group's rows. None passes the last row."""
+    rows, sizes = ragged.extent(ROWS), clamped_sizes(ragged)
+    totals = jnp.cumsum(sizes, -1, dtype=_counter(rows * sizes.shape[-1]))
+    return jnp.minimum(totals, rows).astype(sizes.dtype)
+
+
+def _fits(count: Any) -> bool:
+    """A symbolic one may not."""
+    return isinstance(count, int) and count <= _LARGEST_INDEX
+
+
+def _counter(count: Any) -> np.dtype:
+    return INDEX if _fits(count) else np.dtype(np.int64)
 
 
 def starts(ends: jax.Array) -> jax.Array:

@@ -27,7 +27,10 @@ def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
     ends = groups.ends(ragged)
     starts = groups.starts(ends)
     if _is_plain(ragged):
-        return _ragged_dot(ragged, ends - starts, device)
+        # It ends a group at the last row too, if the total does not overflow. On a mesh, being
+        # sure of that would send the sizes to and fro.
+        sizes = ends - starts if device.alone else groups.clamped_sizes(ragged)
+        return _ragged_dot(ragged, sizes, device)
     # JAX's own lacks most forms that vmap makes. This is what it does with the others.
     mask = Operand(groups.membership(starts, ends, ragged.extent(ROWS)), ragged.sizes.labels + ROWS)
     factors = (groups.masked(x, mask) if ROWS in x.labels else x for x in (ragged.a, ragged.b))
