@@ -13,18 +13,12 @@ from jax_sbgemm._routes import elementwise
 _LARGEST_INDEX, _LARGEST_SIZE = np.iinfo(INDEX).max, 1 << 40
 
 
-def clamped_sizes(ragged: RaggedFormula) -> jax.Array:
-    """A negative size counts as 0, and none is more than all of the rows."""
+def ends(ragged: RaggedFormula) -> jax.Array:
+    """Of each group's rows. A negative size counts as 0, and no group passes the last row."""
     rows, sizes = ragged.extent(ROWS), ragged.sizes.value
     most = min(jnp.iinfo(sizes.dtype).max, rows if _fits(rows) else _LARGEST_SIZE)
-    return jnp.clip(sizes, 0, most).astype(_counter(rows))
-
-
-def ends(ragged: RaggedFormula) -> jax.Array:
-    """Of each group's rows. None passes the last row."""
-    rows, sizes = ragged.extent(ROWS), clamped_sizes(ragged)
-    totals = jnp.cumsum(sizes, -1, dtype=_counter(rows * sizes.shape[-1]))
-    return jnp.minimum(totals, rows).astype(sizes.dtype)
+    totals = jnp.cumsum(jnp.clip(sizes, 0, most), -1, dtype=_counter(rows * sizes.shape[-1]))
+    return jnp.minimum(totals, rows).astype(_counter(rows))
 
 
 def _fits(count: Any) -> bool:

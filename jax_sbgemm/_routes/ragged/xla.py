@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jax_sbgemm._ir import Device, Gpu, Operand, Term, precision, within, without
-from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
+from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS, RaggedFormula
 from jax_sbgemm._routes import elementwise, estimates, xla
 from jax_sbgemm._routes.aliasing import guard_result
 from jax_sbgemm._routes.ragged import groups
@@ -27,9 +27,9 @@ def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
     ends = groups.ends(ragged)
     starts = groups.starts(ends)
     if _is_plain(ragged):
-        # It ends a group at the last row too, if the total does not overflow. On a mesh, being
-        # sure of that would send the sizes to and fro.
-        sizes = ends - starts if device.alone else groups.clamped_sizes(ragged)
+        # On a mesh, even clamping the sizes would have XLA split them, and gather them again.
+        is_as_given = not device.alone and ragged.sizes.value.dtype.itemsize >= INDEX.itemsize
+        sizes = ragged.sizes.value if is_as_given else ends - starts
         return _ragged_dot(ragged, sizes, device)
     # JAX's own lacks most forms that vmap makes. This is what it does with the others.
     mask = Operand(groups.membership(starts, ends, ragged.extent(ROWS)), ragged.sizes.labels + ROWS)
