@@ -27,14 +27,14 @@ import jax_sbgemm as sb
 from jax_sbgemm._api.timing import Timed, time_in_turns
 from jax_sbgemm._ir.dtypes import SHORT_NAMES
 
-ROW_BYTES, LARGE_ROWS = 400e6, 32768
+ROW_BYTES, LARGE_ROWS = 400e6, 16384
 DTYPES = {short: jnp.dtype(name) for name, short in SHORT_NAMES.items()}
 SIDES = "8x8", "32x32", "24x100", "128x128", "512x512"
 UNEVEN = [
     *map(":".join, itertools.product(("f32", "bf16"), ("8", "256", "4096"), SIDES)),
     *("f64:64:64x64", "c64:64:16x16", "i8:64:64x64", "i32:1024:32x32", "f16:1024:511x9"),
 ]
-LARGE = [f"bf16:{groups}:{side}x{side}" for side in (1024, 4096) for groups in (1, 2, 3, 8, 64)]
+LARGE = [f"bf16:{groups}:{side}x{side}" for side in (1024, 4096) for groups in (1, 2, 3, 8, 32)]
 SUMMING = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
 
 

@@ -208,6 +208,35 @@ def material_points(scale):
     return step, (positions, normal(1, particles, 3), normal(2, particles, 3, 3), deformation)
 
 
+def mixture_of_experts(scale):
+    """A layer that sends each token to two of 64 small experts, which compute in bf16."""
+    tokens, experts, width = scaled(65536, scale), 64, 128
+
+    def layer(learned, x, affinities):
+        up, down = (each.astype(jnp.bfloat16) for each in learned)
+        gates, chosen = lax.top_k(jax.nn.softmax(affinities), 2)
+        order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=experts)
+        hidden = jax.nn.gelu(lax.ragged_dot(x.astype(jnp.bfloat16)[order // 2], up, sizes))
+        results = lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)]
+        return x + (gates[..., None] * results.reshape(tokens, 2, width)).sum(1)
+
+    learned = normal(0, experts, width, 2 * width) / 11, normal(1, experts, 2 * width, width) / 16
+    return layer, (learned, normal(2, tokens, width), normal(3, tokens, experts))
+
+
+def relational_layer(scale):
+    """A graph network's convolution, with a matrix for each kind of edge."""
+    nodes, edges, relations, width = scaled(50_000, scale), scaled(500_000, scale), 40, 64
+
+    def layer(weights, features, senders, receivers, kinds):
+        messages = jnp.einsum("eij,ej->ei", weights[kinds], features[senders])
+        return features + jnp.tanh(jax.ops.segment_sum(messages, receivers, nodes))
+
+    rng = np.random.default_rng(0)
+    graph = (jnp.asarray(rng.integers(each, size=edges)) for each in (nodes, nodes, relations))
+    return layer, (normal(1, relations, width, width) / 25, normal(2, nodes, width), *graph)
+
+
 PROGRAMS = {
     "robot_arm": Program(robot_arm),
     "robot_arm/grad": Program(robot_arm).gradient(),
@@ -217,4 +246,8 @@ PROGRAMS = {
     "gaussian_mixtures": Program(gaussian_mixtures),
     "peak_fits": Program(peak_fits, x64=True),
     "material_points": Program(material_points),
+    "mixture_of_experts": Program(mixture_of_experts),
+    "mixture_of_experts/grad": Program(mixture_of_experts).gradient(),
+    "relational_layer": Program(relational_layer),
+    "relational_layer/grad": Program(relational_layer).gradient(),
 }

@@ -140,19 +140,31 @@ def test_it_pays_only_for_many_rows(rows, expected):
     assert indexed_calls(gradients, *arguments) == expected
 
 
+def test_messages_are_sorted_by_their_matrix_and_not_by_their_receiver():
+    def layer(w, x, kinds, senders, receivers):
+        return jax.ops.segment_sum(w[kinds] @ x[senders], receivers, len(x))
+
+    arguments = *types("float32", (20, 64, 64), (50_000, 64, 3)), *types("int32", *[(10**6,)] * 3)
+    assert "in 20 groups" in str(sb.explain(sb.accelerate(layer), "sm_90")(*arguments))
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 def test_ragged_dot_and_its_gradients(mapped, planned_for_gpu):
-    lhs, rhs = floats((2, 40, 6), (2, 5, 6, 7))
+    def program(lhs, rhs, sizes):
+        return with_gradients(lambda *xs: lax.ragged_dot(*xs, sizes))(lhs, rhs)
+
     sizes = np.stack([uneven_sizes(5, 37, seed) for seed in range(2)])
-    f = jax.vmap(lax.ragged_dot) if mapped else lambda *xs: lax.ragged_dot(*(x[0] for x in xs))
+    arguments = [x if mapped else x[0] for x in (*floats((2, 40, 6), (2, 5, 6, 7)), sizes)]
+    f = jax.vmap(program) if mapped else program
+    assert [plan.route for plan in sb.explain(sb.accelerate(f), "sm_90")(*arguments)] == [
+        "kernel"
+    ] * 3
+    assert_as_stock(f, *arguments)
 
-    def program(lhs, rhs):
-        if mapped:
-            return jax.vmap(
-                lambda *xs: with_gradients(lambda *ys: lax.ragged_dot(*ys, xs[2]))(*xs[:2])
-            )(lhs, rhs, sizes)
-        return with_gradients(lambda *xs: f(*xs, sizes))(lhs, rhs)
 
-    plans = sb.explain(sb.accelerate(program), "sm_90")(lhs, rhs)
-    assert [plan.route for plan in plans] == ["kernel"] * 3
-    assert_as_stock(program, lhs, rhs)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_ragged_dot_of_one_or_two_large_groups_stays(groups):
+    arguments = *types("bfloat16", (32768, 4096), (groups, 4096, 4096)), *types("int32", (groups,))
+    plans = sb.explain(sb.accelerate(lax.ragged_dot), "sm_90")(*arguments)
+    assert not plans
+    assert "Left alone: ragged_dot_general" in str(plans)

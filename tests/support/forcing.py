@@ -25,7 +25,7 @@ def skip_compilation(monkeypatch):
 def force_indexed(monkeypatch, is_sorted=None):
     """Takes every indexed product, however small. Where it can, with sorted rows or without."""
 
-    def way(match, typed, fusion, device):
+    def way(match, typed, fusion, device, unscattered):
         ways = indexed.ways(typed, device)
         wanted = (each for each in ways if (each.sorted_by is not None) == is_sorted)
         return next(wanted, ways[0] if ways else None)

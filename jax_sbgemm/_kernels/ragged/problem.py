@@ -1,12 +1,15 @@
 """A ragged formula as the product kernels see it: one group's product, and a few more axes."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jax_sbgemm._ir import ArrayType, Formula, Operand, Term
+import numpy as np
+
+from jax_sbgemm._ir import ArrayType, Formula, Operand, Term, without
 from jax_sbgemm._ir.geometry import find_geometry
-from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
+from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS, RaggedFormula
 from jax_sbgemm._kernels.common.problem import NONE, PARTIAL, Buffer, Problem, lookup_of
 
 # The labels of the further axes. A part is the rows of one group that one block takes.
@@ -14,6 +17,7 @@ PARTS, PART_SIZE, PARTIALS = "*", "^", "+"
 TABLES = {"A": "1", "B": "2", "D": "3"}  # The rows that an array with a lookup has itself.
 ENDS = "Ends"  # The role of where each group ends.
 _FEWEST_PARTIALS = 8
+_LARGEST_CACHED_BYTES = 24 << 20  # Half of an H100's L2.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +44,8 @@ class RaggedProblem(Problem):
     def extents(self) -> tuple[int, ...]:
         """With the rows of an average group."""
         rows, groups = self.ragged.shape(ROWS + GROUPS)
-        own = {ROWS: max(rows // groups, 2), GROUPS: groups}
-        is_planned = self.geometry.sizes.keys().__ge__
-        return tuple(
-            own.get(x) or (self.geometry.extent(x) if is_planned({*x}) else 1) for x in self.axes
-        )
+        sizes = self.geometry.sizes | {ROWS: max(rows // groups, 2), GROUPS: groups}
+        return tuple(math.prod(sizes.get(label, 1) for label in axis) for axis in self.axes)
 
     def is_matrix_axis(self, axis: int) -> bool:
         return axis != self.ragged_axis
@@ -68,6 +69,15 @@ class RaggedProblem(Problem):
     def roles(self) -> tuple[str, ...]:
         return (*self.buffers, ENDS, *map(lookup_of, self.looked_up))
 
+    def labels_and_dtype(self, role: str) -> tuple[str, np.dtype]:
+        """Of a buffer, as the handler sees it."""
+        if role not in self.buffers:
+            return self.ragged.sizes.labels if role == ENDS else ROWS, INDEX
+        labels, dtype = self.buffers[role].operand.labels, self.buffers[role].dtype
+        if role in self.looked_up:
+            return labels.replace(ROWS, TABLES[role]), dtype
+        return labels.replace(GROUPS, PARTIALS) if role == PARTIAL else labels, dtype
+
     def moved_bytes(self, roles: Container[str]) -> int:
         arrays = zip("ABD", (self.ragged.a, self.ragged.b, self.ragged.result), strict=True)
         return sum(self._moved_bytes(each) for role, each in arrays if role in roles)
@@ -78,13 +88,14 @@ class RaggedProblem(Problem):
         return min(viewed, array.nbytes) if array.nbytes <= _LARGEST_CACHED_BYTES else viewed
 
 
-_LARGEST_CACHED_BYTES = 24 << 20
+def partial_bytes(ragged: RaggedFormula) -> int:
+    """Of one partial sum."""
+    return ragged.extent(without(ragged.labels, GROUPS)) * ragged.accumulator.itemsize
 
 
 def most_partials(ragged: RaggedFormula) -> int:
     """So that they take no more than half as much memory as the factors."""
-    one = ragged.extent(ragged.labels.replace(GROUPS, "")) * ragged.accumulator.itemsize
-    return (ragged.a.nbytes + ragged.b.nbytes) // 2 // one
+    return (ragged.a.nbytes + ragged.b.nbytes) // 2 // partial_bytes(ragged)
 
 
 def labelled(ragged: RaggedFormula) -> Formula:

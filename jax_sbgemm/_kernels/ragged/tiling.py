@@ -10,7 +10,7 @@ from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS
 from jax_sbgemm._kernels import calibration
 from jax_sbgemm._kernels.common import stub
 from jax_sbgemm._kernels.common.hardware import L1_STEP_BYTES, occupancy
-from jax_sbgemm._kernels.common.problem import GROUP, NONE, PARTIAL, Problem, TileShape, lookup_of
+from jax_sbgemm._kernels.common.problem import GROUP, NONE, Problem, TileShape
 from jax_sbgemm._kernels.common.tiling import UNKNOWN, buffer_order, once_per_tile
 from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.plan import Launch
@@ -23,9 +23,9 @@ from jax_sbgemm._kernels.ragged.problem import (
     PART_SIZE,
     PARTIALS,
     PARTS,
-    TABLES,
     RaggedProblem,
     most_partials,
+    partial_bytes,
 )
 
 _FEWEST_ROWS = 8  # Of a tile, along a side of the matrix.
@@ -120,13 +120,9 @@ class RaggedTiling(ProductPlan):
         seconds, ragged = super().seconds(gpu, rough), self.problem.ragged
         if not ragged.sums_rows or self.partials == 1:
             return seconds
-        one = ragged.extent(ragged.labels.replace(GROUPS, "")) * ragged.accumulator.itemsize
         # About half of the room is used, written and read again.
-        return (
-            seconds
-            + calibration.SECOND_LAUNCH_CYCLES / gpu.clock
-            + self.partials * one / gpu.bandwidth
-        )
+        adding = self.partials * partial_bytes(ragged) / gpu.bandwidth
+        return seconds + calibration.SECOND_LAUNCH_CYCLES / gpu.clock + adding
 
     def stub(self) -> str:
         problem, numbers = self.problem, [role for _, role in buffer_order([self])]
@@ -149,22 +145,12 @@ class RaggedTiling(ProductPlan):
     def launch(self, registers: int, gpu: Gpu) -> Launch:
         """Of a tiling that is `as_compiled` already."""
         problem, ragged, axes = self.problem, self.problem.ragged, self.problem.axes
-        arrays = {"A": ragged.a, "B": ragged.b, "D": ragged.result}
-        buffers = {
-            role: (
-                x.labels.replace(ROWS, TABLES[role] if role in problem.looked_up else ROWS),
-                x.value.dtype,
-            )
-            for role, x in arrays.items()
-        }
-        buffers |= {lookup_of(role): (ROWS, INDEX) for role in problem.looked_up}
-        buffers[ENDS] = ragged.sizes.labels, INDEX
+        buffers = (problem.labels_and_dtype(role) for _, role in buffer_order([self]))
+        labels, dtypes = zip(*buffers, strict=True)
         results = [ragged.result.value]
         if problem.has_partials:
-            buffers[PARTIAL] = ragged.labels.replace(GROUPS, PARTIALS), ragged.accumulator
             extents = ragged.extents | {GROUPS: self.partials}
             results.append(ArrayType(tuple(extents[x] for x in ragged.labels), ragged.accumulator))
-        labels, dtypes = zip(*(buffers[role] for _, role in buffer_order([self])), strict=True)
 
         rows, groups = ragged.shape(ROWS + GROUPS)
         # The rows after the last group are zeroed, but are in no sum.

@@ -30,8 +30,9 @@ KERNEL(plan::threads, 1) void sbgemm(const Arguments arguments) {
   u32 share = block_index() % shares, multiple = block_index() / shares % multiples;
   u32 outer = block_index() / shares / multiples;
 
+  // The rows after the last group are in no sum, so their number does not matter.
   u32 row = multiple * part_size;
-  Segment segment = Segments{outer_origin<plan::Ends>(arguments, outer), groups, row}.holding(row);
+  Segment segment = Segments{outer_origin<plan::Ends>(arguments, outer), groups, 0}.holding(row);
   if (segment.group == groups || segment.length <= part_size) return;
 
   u32 parts = ceil_divide(segment.length, part_size), slices = 1;

@@ -3,6 +3,7 @@
 Lowering and `explain` both come here, before they look for regions.
 """
 
+import math
 import operator
 from collections.abc import Container
 from typing import Any
@@ -55,7 +56,9 @@ class _Replacer:
         self._fusion = Fusion(self._dataflow, ends_in_memory=place is not Place.CALL)
         self._matcher = Matcher(self._dataflow, kept)
         self._of_views: dict[core.Var, core.JaxprEqn] = {}  # What is to make each instead.
-        self._gathers_of: dict[int, list[core.JaxprEqn]] = {}  # By the id of a product.
+        # Both by the id of a product that has been replaced.
+        self._gathers_of: dict[int, list[core.JaxprEqn]] = {}
+        self._seconds: dict[int, float] = {}
 
     @property
     def gathers(self) -> set[int]:
@@ -100,8 +103,10 @@ class _Replacer:
 
     def _call(self, match: Match, result: core.Var, *addend: Any) -> core.JaxprEqn | None:
         typed = _types(match.formula)
-        if not (way := stock.faster_way(match, typed, self._fusion, self._device)):
+        earlier = self._seconds.get(id(match.product), math.inf)
+        if not (way := stock.faster_way(match, typed, self._fusion, self._device, earlier)):
             return None
+        self._seconds[id(match.product)] = way.seconds
         params = {"formula": typed, "way": way, "device": self._device, "aval": result.aval}
         values = [*(each.value for each in match.formula.operands), *addend]
         return match.product.replace(values, [result], indexed_p, params)

@@ -1,7 +1,7 @@
 """Whether a ragged kernel should take the place of what XLA, or a region, would do."""
 
 from jax_sbgemm._compat import tags
-from jax_sbgemm._ir import Device
+from jax_sbgemm._ir import Device, Gpu
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._ir.indexed import IndexedFormula
 from jax_sbgemm._ir.ragged import RaggedFormula
@@ -25,51 +25,47 @@ def is_ragged_dot_slower(formula: RaggedFormula, device: Device) -> bool:
 
 
 def faster_way(
-    match: Match, typed: IndexedFormula, fusion: Fusion, device: Device
+    match: Match, typed: IndexedFormula, fusion: Fusion, device: Device, unscattered: float
 ) -> indexed.Way | None:
-    """The best way to run an indexed formula, if that has a clear lead."""
+    """The best way to run an indexed formula, if that has a clear lead.
+
+    `unscattered` is the time of its product without its scatter, if that is ours already.
+    """
     gpu = device.gpu
     assert gpu
     # Below this the host is the limit, and clamping the indices is one more launch for it.
     if 2 * typed.gathered_bytes / gpu.bandwidth < calibration.SLOWEST_SCAN_STEP:
         return None
-    dense = typed.dense
-    may_join_region = (
-        tags.allows_regions(match.product) and max(find_geometry(dense).mnk) <= LONGEST_SIDE
-    )
-    fused = Fuses.ANYTHING if may_join_region else fuses(dense)
-    direct = dense.with_values(
-        x.value if pick is None else None
-        for x, pick in zip(match.formula.factors, typed.picks, strict=False)
-    )
-    written_out = sum(
-        estimates.round_trip_seconds(x, gpu)
-        for x in fusion.written_out(fused, direct, match.result)
-    )
-    stock = _gathering_seconds(typed, device) / LEAST_LEAD
-    if written_out + _floor_seconds(typed, device) > stock:
+    written_out = sum(estimates.round_trip_seconds(x, gpu) for x in _unfused(match, fusion))
+    stock = _gathering_seconds(typed, gpu, device) / LEAST_LEAD
+    stock = min(stock, unscattered + estimates.round_trip_seconds(typed.dense.result.nbytes, gpu))
+    if written_out + _floor_seconds(typed, gpu) > stock:
         return None
     way = next(iter(indexed.ways(typed, device)), None)
     return way if way and way.seconds + written_out <= stock else None
 
 
-def _floor_seconds(typed: IndexedFormula, device: Device) -> float:
+def _unfused(match: Match, fusion: Fusion) -> list[int]:
+    """The bytes of each array around the product that XLA, or a region, might never write."""
+    formula, dense = match.formula, match.formula.dense
+    is_small = max(find_geometry(dense).mnk) <= LONGEST_SIDE
+    fused = Fuses.ANYTHING if is_small and tags.allows_regions(match.product) else fuses(dense)
+    factors = zip(formula.factors, formula.picks, strict=False)
+    direct = dense.with_values(None if pick else factor.value for factor, pick in factors)
+    return fusion.written_out(fused, direct, match.result)
+
+
+def _floor_seconds(typed: IndexedFormula, gpu: Gpu) -> float:
     """A table's rows that no index names are not read."""
-    assert device.gpu
     tables = (*typed.factors, typed.result)
     views = (*typed.dense.terms[0].factors, typed.dense.result)
-    return (
-        sum(min(x.nbytes, y.nbytes) for x, y in zip(tables, views, strict=True))
-        / device.gpu.bandwidth
-    )
+    return sum(min(x.nbytes, y.nbytes) for x, y in zip(tables, views, strict=True)) / gpu.bandwidth
 
 
-def _gathering_seconds(typed: IndexedFormula, device: Device) -> float:
+def _gathering_seconds(typed: IndexedFormula, gpu: Gpu, device: Device) -> float:
     """At best. XLA's own loop gathers as it goes; any other product needs a copy written out."""
-    gpu, dense = device.gpu, typed.dense
-    assert gpu
-    copying = typed.gathered_bytes / gpu.bandwidth
+    dense, copying = typed.dense, typed.gathered_bytes / gpu.bandwidth
     if fuses(dense) is not Fuses.ANYTHING:
         return copying + (choose(dense, device).seconds or estimates.floor_seconds(dense, gpu))
     computing = dense.term_count / estimates.loop_rate(dense, gpu)
-    return max(_floor_seconds(typed, device), copying / calibration.L2_OVER_MEMORY, computing)
+    return max(_floor_seconds(typed, gpu), copying / calibration.L2_OVER_MEMORY, computing)

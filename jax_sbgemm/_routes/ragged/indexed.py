@@ -38,7 +38,7 @@ def ways(indexed: IndexedFormula, device: Device) -> list[Way]:
     orders: list[int | None] = [_RESULT] if indexed.picks[_RESULT] else [None]
     if not indexed.picks[_RESULT] and within(indexed.rows, indexed.labels):
         # Sorting spares loads of a factor only if some other array has the rows.
-        orders += (x for x in (0, 1) if indexed.picks[x] and _has_rows(indexed, 1 - x))
+        orders += (x for x in (0, 1) if indexed.picks[x] and _leading(indexed, 1 - x))
     found = []
     for sorted_by in orders:
         if not kernel.refusal(ragged := _types(indexed, sorted_by), device):
@@ -78,10 +78,6 @@ def apply(indexed: IndexedFormula, way: Way, device: Device) -> jax.Array:
     return groups.arranged(
         Operand(result.reshape([sizes[x] for x in labels]), labels), indexed.labels
     )
-
-
-def _has_rows(indexed: IndexedFormula, nth: int) -> bool:
-    return bool(_leading(indexed, nth))
 
 
 def _leading(indexed: IndexedFormula, nth: int) -> str:
