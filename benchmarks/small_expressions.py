@@ -13,6 +13,7 @@ from jax_sbgemm._ir.dtypes import SHORT_NAMES
 MOVED_BYTES = 400_000_000
 DISTINCT_PROBLEMS = 997
 STEPS = 20
+TABLE_ROWS, DISTINCT_INDICES = 64, 1 << 22
 
 
 def adjoint(x):
@@ -67,8 +68,20 @@ def gradient_by_shared(f, p):
     return jax.grad(lambda f: ((f @ p @ f.T) ** 2).sum())(f)
 
 
-# An operand's shape has n for the size and h for half of it. + makes it positive definite, and =
-# the same for all problems.
+def gathered_vector(table, x, indices):
+    return jnp.matvec(table[indices], x)
+
+
+def gathered_gradient(table, x, indices):
+    return gradient(lambda table, x: gathered_vector(table, x, indices))(table, x)
+
+
+def ragged(x, table):
+    return lax.ragged_dot(x, table, jnp.full(len(table), len(x) // len(table)))
+
+
+# An operand's shape has n for the size, h for half of it, and t for a table's rows. + makes it
+# positive definite, and = the same for all problems. i is an index into the table.
 _KALMAN = "n nn+ nn nn+ hn hh+ h"
 EXPRESSIONS = {
     "sandwich": (sandwich, "nn nn nn"),
@@ -90,6 +103,10 @@ EXPRESSIONS = {
     "inv": (jnp.linalg.inv, "nn+"),
     "slogdet": (lambda a: jnp.linalg.slogdet(a)[1], "nn+"),
     "expm": (jsl.expm, "nn"),
+    "gathered": (lambda table, x, indices: table[indices] @ x, "tnn= n3 i"),
+    "gathered-vector": (gathered_vector, "tnn= n i"),
+    "gathered-gradient": (gathered_gradient, "tnn= n i"),
+    "ragged": (ragged, "n tnn="),
 }
 
 
@@ -107,21 +124,28 @@ class Case(NamedTuple):
         ]
 
 
+def distinct_operands(word, size, dtype, rng):
+    if word == "i":
+        return rng.integers(TABLE_ROWS, size=DISTINCT_INDICES, dtype=np.int32)
+    sizes = {"n": size, "h": size // 2, "t": TABLE_ROWS, "3": 3}
+    shape = 1 if "=" in word else DISTINCT_PROBLEMS, *map(sizes.get, word.rstrip("+="))
+    x = rng.normal(size=shape) + 1j * rng.normal(size=shape)
+    x = (x if "complex" in dtype else x.real) / (2 * shape[-1] ** 0.5)
+    return (x @ adjoint(x) + np.eye(shape[-1]) if "+" in word else x).astype(dtype)
+
+
 def make_case(name, batch=0):
     """By default, the batch moves MOVED_BYTES, or a fifth of that for an exponential."""
     expression, short, size = name.split(":")
     function, words = EXPRESSIONS[expression][0], EXPRESSIONS[expression][1].split()
     dtype = next(long for long, each in SHORT_NAMES.items() if each == short)
-    sizes, rng, distinct = {"n": int(size), "h": int(size) // 2}, np.random.default_rng(0), []
-    for word in words:
-        shape = 1 if "=" in word else DISTINCT_PROBLEMS, *map(sizes.get, word.rstrip("+="))
-        x = rng.normal(size=shape) + 1j * rng.normal(size=shape)
-        x = (x if "complex" in dtype else x.real) / (2 * shape[-1] ** 0.5)
-        distinct.append((x @ adjoint(x) + np.eye(shape[-1]) if "+" in word else x).astype(dtype))
+    rng = np.random.default_rng(0)
+    distinct = [distinct_operands(word, int(size), dtype, rng) for word in words]
 
     def types(batch):
-        shapes = ((batch,) * (len(x) > 1) + x.shape[1:] for x in distinct)
-        return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        return [
+            jax.ShapeDtypeStruct((batch,) * (len(x) > 1) + x.shape[1:], x.dtype) for x in distinct
+        ]
 
     def moved(batch):
         arrays = jax.tree.leaves((types(batch), jax.eval_shape(function, *types(batch))))
