@@ -116,7 +116,7 @@ def compute_indexed(
     """The values are the formula's but for axes of size 1. One more is added to the result."""
     a, b, *others = values
     picks = [each for each in formula.picks if each]
-    indices = (each[..., pick.column] for each, pick in zip(others, picks, strict=False))
+    indices = map(indexed.column_of, others, picks)
     shaped = [x.reshape(y.shape) for x, y in zip((a, b, *indices), formula.operands, strict=True)]
     result = indexed.apply(formula.with_values(shaped), way, device).reshape(aval.shape)
     return sum(others[len(picks) :], result)

@@ -22,6 +22,10 @@ def floats(*shapes):
     return [oracle.random(shape, "float64", seed) for seed, shape in enumerate(shapes)]
 
 
+def turned(x):
+    return lax.broadcast_in_dim(x, (*x.shape, 1), (0, 2, 1))[..., 0]
+
+
 W, X, VECTORS, SHARED = floats((TABLE, 5, 6), (ROWS, 6, 3), (ROWS, 6), (6, 5))
 
 PROGRAMS = {
@@ -40,6 +44,9 @@ PROGRAMS = {
     "summed": (lambda x, y: x[INDICES].T @ y, VECTORS[:9], VECTORS),
     "scattered": (lambda x, y: jax.ops.segment_sum(x.mT @ y, INDICES, TABLE), X, X[..., :2]),
     "added to": (lambda w, x: w[:, :3, :3].at[INDICES].add(x.mT @ x, mode="clip"), W, X),
+    "a second index": (lambda w, x: w[:, None][INDICES, INDICES[::-1] % 2] @ x, W, X),
+    "that fills": (lambda w, x: w[:, None].at[*PAIRS.T].get(fill_value=2, mode="fill") @ x, W, X),
+    "turned by a broadcast": (lambda w, x: turned(turned(w[INDICES]) @ x), X[:4, :3], X[:, :3]),
 }
 
 
@@ -101,6 +108,15 @@ def test_any_type_of_index(kind, count, planned_for_gpu, monkeypatch):
     assert_array_equal(jax.jit(sb.accelerate(f))(w, indices, x), w[clamped] @ x, strict=True)
 
 
+def test_a_view_between_two_products(planned_for_gpu, monkeypatch):
+    def layers(first, second, x):
+        return jnp.matvec(second[INDICES], (first[INDICES] @ x[..., None])[..., 0])
+
+    force_indexed(monkeypatch)
+    assert indexed_calls(layers, W, W.mT, VECTORS) == 2
+    assert_as_stock(layers, W, W.mT, VECTORS)
+
+
 def test_complex_conjugates(planned_for_gpu, monkeypatch):
     force_indexed(monkeypatch, True)
     w, x = (oracle.random(each.shape, "complex128") for each in (W.mT, X))
@@ -118,8 +134,11 @@ def test_complex_conjugates(planned_for_gpu, monkeypatch):
             x.mT @ x
         ),
         lambda w, x: jnp.zeros((4, 3, 3)).at[INDICES].max(x.mT @ x),
+        lambda w, x: jax.ops.segment_sum(
+            jnp.vecdot(x, x)[:, None] + x.sum(2)[..., None], INDICES, 4
+        ),
     ],
-    ids=["read elsewhere", "a part", "two axes", "partly summed", "kept too", "no sum"],
+    ids=["read elsewhere", "a part", "two axes", "partly summed", "kept too", "no sum", "outer"],
 )
 def test_what_is_not_such_a_product_stays(f, planned_for_gpu, monkeypatch):
     force_indexed(monkeypatch)
@@ -138,6 +157,22 @@ def test_it_pays_only_for_many_rows(rows, expected):
 
     arguments = *types("float32", (100, 64, 64), (rows, 64)), *types("int32", (rows,))
     assert indexed_calls(gradients, *arguments) == expected
+
+
+@pytest.mark.parametrize(("table_rows", "expected"), [(1 << 29, 1), (1 << 31 | 8, 0)])
+def test_a_lookup_must_fit_32_bits(table_rows, expected, monkeypatch):
+    force_indexed(monkeypatch)
+    arguments = *types("bfloat16", (table_rows, 2), (2, 8)), *types("int64", (1000,))
+    assert indexed_calls(lambda x, w, i: x[i] @ w, *arguments) == expected
+
+
+def test_a_checkpoint_keeps_the_matrices_out_of_a_scans_residuals():
+    def loss(layers, x, i):
+        step = jax.checkpoint(lambda x, w: (jnp.sin(jnp.matvec(w[i], x)), None))
+        return lax.scan(step, x, layers)[0].sum()
+
+    arguments = *types("float32", (2, 100, 64, 64), (1 << 19, 64)), *types("int32", (1 << 19,))
+    assert indexed_calls(jax.grad(loss), *arguments) == 4
 
 
 def test_messages_are_sorted_by_their_matrix_and_not_by_their_receiver():

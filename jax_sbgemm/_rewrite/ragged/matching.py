@@ -24,9 +24,9 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, dataflow: Dataflow, kept: Container[int]) -> None:
-        """`kept` has the ids of gathers that are not to be matched."""
-        self._dataflow, self._kept = dataflow, kept
+    def __init__(self, dataflow: Dataflow, kept: Container[int], made: Container[core.Var]) -> None:
+        """`kept` has the ids of gathers not to be matched, and `made` earlier matches' results."""
+        self._dataflow, self._kept, self._made = dataflow, kept, made
 
     def gathered(self, equation: core.JaxprEqn) -> Match | None:
         """Of a product with a gathered factor."""
@@ -49,7 +49,7 @@ class Matcher:
         dense = _without_short_axes(types(bare))
         factors, found, gathers = [], [], []
         for factor, typed in zip(bare.terms[0].factors, dense.terms[0].factors, strict=True):
-            source = views.source(replace(factor, labels=typed.labels), self._dataflow)
+            source = views.source(replace(factor, labels=typed.labels), self._dataflow, self._made)
             maker = self._dataflow.maker(source.value)
             picked = maker and id(maker) not in self._kept and picks.of_gather(maker, source.labels)
             factors.append(replace(picked.table, conjugate=factor.conjugate) if picked else source)
@@ -70,7 +70,7 @@ class Matcher:
         if not (is_only_view and self._dataflow.only_reader(total.value)):
             return [None]
         is_sum = maker.primitive.name in ("add", "add_any")
-        if not is_sum or len({*map(views.long_shape, maker.invars)}) > 1:
+        if not is_sum or len({*map(views.long_shape, (*maker.invars, source.value))}) > 1:
             return [source]
         return [term for each in maker.invars for term in self._terms(replace(source, value=each))]
 

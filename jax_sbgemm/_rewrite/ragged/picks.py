@@ -66,9 +66,6 @@ def _picked(
     cut = [axis for axis, size in enumerate(sizes) if size != whole[axis]]
     if len(cut) != 1 or sizes[cut[0]] != 1 or cut[0] not in indexed:
         return None
-    # A start along a whole axis is clamped to 0, or promised to be, unless the mode tests it.
-    if len(indexed) > 1 and equation.params["mode"] == _Mode.FILL_OR_DROP:
-        return None
 
     label_of = dict(zip(long_axes(slices.value), slices.labels, strict=True))
     rows = "".join(label for axis, label in label_of.items() if axis not in window)

@@ -54,8 +54,8 @@ class _Replacer:
     ) -> None:
         self._dataflow, self._device = Dataflow(jaxpr), device
         self._fusion = Fusion(self._dataflow, ends_in_memory=place is not Place.CALL)
-        self._matcher = Matcher(self._dataflow, kept)
         self._of_views: dict[core.Var, core.JaxprEqn] = {}  # What is to make each instead.
+        self._matcher = Matcher(self._dataflow, kept, self._of_views)
         # Both by the id of a product that has been replaced.
         self._gathers_of: dict[int, list[core.JaxprEqn]] = {}
         self._seconds: dict[int, float] = {}

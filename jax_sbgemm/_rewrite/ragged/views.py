@@ -3,6 +3,7 @@
 So axes of size 1 have no labels here.
 """
 
+from collections.abc import Container
 from typing import Any
 
 from jax import lax
@@ -10,7 +11,7 @@ from jax import lax
 from jax_sbgemm._ir import Operand
 from jax_sbgemm._rewrite.dataflow import Dataflow
 
-_RESHAPES = (lax.reshape_p, lax.squeeze_p, lax.broadcast_in_dim_p)
+_VIEWS = (lax.transpose_p, lax.reshape_p, lax.squeeze_p, lax.broadcast_in_dim_p)
 
 
 def long_axes(atom: Any) -> list[int]:
@@ -21,14 +22,14 @@ def long_shape(atom: Any) -> tuple[int, ...]:
     return tuple(size for size in atom.aval.shape if size != 1)
 
 
-def source(operand: Operand, dataflow: Dataflow) -> Operand:
-    """The array that it is a view of."""
+def source(operand: Operand, dataflow: Dataflow, ends: Container[Any] = ()) -> Operand:
+    """The array that it is a view of, or the first of `ends` on the way there."""
     atom, labels = operand.value, operand.labels
-    while (maker := dataflow.maker(atom)) and (order := _order(maker)) is not None:
-        atom, labels = (
-            maker.invars[0],
-            "".join(x for _, x in sorted(zip(order, labels, strict=True))),
-        )
+    while (maker := dataflow.maker(atom)) and atom not in ends:
+        if (order := _order(maker)) is None:
+            break
+        atom = maker.invars[0]
+        labels = "".join(x for _, x in sorted(zip(order, labels, strict=True)))
     return Operand(atom, labels, operand.conjugate)
 
 
@@ -42,15 +43,16 @@ def last_view(operand: Operand, dataflow: Dataflow) -> Operand:
 
 def _order(equation: Any) -> list[int] | None:
     """For each long axis of a view: which of its operand's it is."""
-    if equation.primitive is lax.transpose_p:
-        axes = long_axes(equation.invars[0])
-        return [axes.index(each) for each in equation.params["permutation"] if each in axes]
-    if equation.primitive not in _RESHAPES or len(equation.invars) > 1:
+    if equation.primitive not in _VIEWS or len(equation.invars) > 1:
         return None
-    is_reordered = equation.primitive is lax.reshape_p and equation.params["dimensions"]
-    shape = long_shape(equation.invars[0])
-    return (
-        [*range(len(shape))]
-        if shape == long_shape(equation.outvars[0]) and not is_reordered
-        else None
-    )
+    (operand,), (view,), params = equation.invars, equation.outvars, equation.params
+    axes = long_axes(operand)
+    if equation.primitive is lax.transpose_p:
+        moved = params["permutation"]
+    elif equation.primitive is lax.broadcast_in_dim_p:  # It may reorder them too.
+        moved = sorted(axes, key=params["broadcast_dimensions"].__getitem__)
+    else:
+        moved = axes if equation.primitive is lax.squeeze_p else params["dimensions"] or axes
+    order = [axes.index(each) for each in moved if each in axes]
+    shape = long_shape(operand)
+    return order if long_shape(view) == tuple(shape[x] for x in order) else None

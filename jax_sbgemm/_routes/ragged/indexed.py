@@ -6,6 +6,7 @@ are sorted: the kernel reads and writes the rows where they lie.
 """
 
 import functools
+import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -78,6 +79,15 @@ def apply(indexed: IndexedFormula, way: Way, device: Device) -> jax.Array:
     return groups.arranged(
         Operand(result.reshape([sizes[x] for x in labels]), labels), indexed.labels
     )
+
+
+def column_of(starts: jax.Array, pick: Pick) -> jax.Array:
+    """The other columns are starts along whole axes, where anything but 0 is out of range."""
+    indices = starts[..., pick.column]
+    if starts.shape[-1] == 1 or not (pick.drops or _fills(pick)):
+        return indices
+    others = (starts[..., x] for x in range(starts.shape[-1]) if x != pick.column)
+    return jnp.where(functools.reduce(operator.or_, others) == 0, indices.astype(np.int64), -1)
 
 
 def _leading(indexed: IndexedFormula, nth: int) -> str:

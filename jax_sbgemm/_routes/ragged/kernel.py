@@ -22,7 +22,8 @@ _MOST_ROWS = np.iinfo(INDEX).max // 2
 def refusal(ragged: RaggedFormula, device: Device) -> str:
     if reason := kernel.ROUTE.refusal(ragged.dense, device):
         return reason
-    if (count := max(ragged.shape(ROWS + GROUPS))) > _MOST_ROWS:
+    tables = (x.shape[0] for x in (ragged.a, ragged.b) if x.labels.startswith(ROWS))
+    if (count := max(*ragged.shape(ROWS + GROUPS), *tables)) > _MOST_ROWS:
         return f"it takes {_MOST_ROWS} rows or groups, and there are {count}"
     return ""
 
