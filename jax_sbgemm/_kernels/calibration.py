@@ -97,6 +97,8 @@ REGION = RegionCosts()
 SECOND_LAUNCH_CYCLES = 6000  # For the total of split-K.
 SHORT_PART = 0.6  # What each group of a ragged product adds to the number of its parts.
 RAGGED_WAVES = 2  # A sum over ragged rows is cut into parts enough to fill the GPU so many times.
+# Further blocks look for a sum's fairly long parts: one for so many groups, and at most so many.
+GROUPS_OF_A_PROBE, PROBES_OF_A_PART = 4, 4
 # What padding costs, in wavefronts: by the room that it takes, and by the copies that it cuts.
 PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR = 1 / 64, 1, 1.5
 # Before bank conflicts are counted: an access's least wavefronts, and its bytes a lane for each.
@@ -108,8 +110,8 @@ FUSED_LAUNCH, FUSED_STEP = 2.9e-6, 1.6e-8
 LOOP_STEP = 8e-8  # Of a sum in XLA's own loop.
 LIBRARY_LAUNCH, LIBRARY_TILE = 3.5e-6, 2.5e-9
 TRITON_BLOCK = 6e-10  # However small its matrix.
-HOST_LAUNCH = 2e-6
-SORT_LAUNCHES, SORT_ROW = 3e-5, 2e-11  # XLA's sort of indices, and the search for their groups.
+HOST_LAUNCH, HOST_WAIT = 2e-6, 1e-5  # The second is for a while loop's test.
+SORT_LAUNCHES, SORT_ROW = 5e-5, 3e-11  # XLA's sort of indices, and the search for their groups.
 KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
 CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 SOLVER_CALL = 1e-5  # JAX's call of a factorization or a triangular solve, with its copies.

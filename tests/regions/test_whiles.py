@@ -99,6 +99,39 @@ def test_a_loop_that_xla_can_count_keeps_its_test():
     assert "compare" in text.split("cond {")[1].split("} do")[0]
 
 
+def in_a_loop(inner):
+    """The inner loop takes no step at first, and a step too many gives NaN."""
+
+    def f(x, y):
+        def outer(limit, x):
+            def goes_on(carry):
+                return jnp.any(abs(carry[1]) >= 0) & (carry[0] < limit)
+
+            def body(carry):
+                return carry[0] + 1, inner(carry[1], y) * jnp.sqrt(limit - carry[0] - 0.5)
+
+            return lax.while_loop(goes_on, body, (0, x))[1]
+
+        return lax.fori_loop(0, 4, outer, x)
+
+    return f
+
+
+def test_an_inner_loop_takes_its_first_step_before_the_test():
+    assert run(in_a_loop(step), X, Y)[1].count("custom_call") == 2
+
+
+def test_a_step_that_calls_the_host_is_never_taken_in_vain():
+    calls = []
+
+    def inner(x, y):
+        return step(x, y) + jax.pure_callback(lambda x: calls.append(1) or x, jax.typeof(x), x)
+
+    with region_forcing.forced():
+        jax.block_until_ready(jax.jit(sb.accelerate(in_a_loop(inner)))(X, Y))
+    assert len(calls) == 0 + 1 + 2 + 3
+
+
 def test_a_key_in_the_carry():
     def f(x, y, limit, seed):
         def body(carry):

@@ -19,7 +19,7 @@ from jax_sbgemm._rewrite.dataflow import without_dead_equations
 from jax_sbgemm._rewrite.planning import Place
 from jax_sbgemm._rewrite.regions import alternative, opening, whiles
 from jax_sbgemm._rewrite.regions.description import Description, describe
-from jax_sbgemm._rewrite.regions.graph import Graph
+from jax_sbgemm._rewrite.regions.graph import Graph, count_bytes
 from jax_sbgemm._rewrite.regions.growth import Growth, Members
 from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 
@@ -64,11 +64,15 @@ def with_regions(
     `is_split` says whether XLA will split the jaxpr over devices.
     """
 
-    def has_regions(body: core.Jaxpr) -> bool:
-        return may_have_regions(body) and bool(found_in_loop(body, gpu, is_split))
+    def step_seconds(body: core.Jaxpr) -> float | None:
+        """Of its regions, and of reading its arguments once more."""
+        if not may_have_regions(body) or not (found := found_in_loop(body, gpu, is_split)):
+            return None
+        reading = sum(map(count_bytes, body.invars)) / gpu.bandwidth
+        return reading + sum(x.plan.seconds(x.problems, gpu) for x in found)
 
     flat = opening.simplified(jaxpr)
-    if not is_split and (rotated := whiles.rotate(flat, has_regions)):
+    if not is_split and (rotated := whiles.rotate(flat, step_seconds, place is Place.LOOP)):
         jaxpr = flat = rotated
     graph, found = Graph(flat), dict[int, Found]()
     seeds = [flat.eqns[nth] for nth in alternative.seeds(graph)]

@@ -13,17 +13,23 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, spmd
+from jax_sbgemm._kernels.calibration import HOST_WAIT
 from jax_sbgemm._rewrite.dataflow import Dataflow, without_dead_equations
 from jax_sbgemm._rewrite.flattening import Opened, append_copy
 from jax_sbgemm._rewrite.regions import axes, opening
 
 
-def rotate(flat: core.Jaxpr, has_regions: Callable[[core.Jaxpr], bool]) -> core.Jaxpr | None:
-    """Only the loops whose bodies then have regions. None if there are none."""
+def rotate(
+    flat: core.Jaxpr, seconds_of: Callable[[core.Jaxpr], float | None], is_in_loop: bool
+) -> core.Jaxpr | None:
+    """Only the loops whose steps then have regions, and so a time. None if there are none."""
     dataflow, equations, is_changed = Dataflow(flat), list[core.JaxprEqn](), False
     for each in flat.eqns:
         own = _rotated(each, dataflow) if _waits_for_arrays(each) else None
-        if own and has_regions(jaxprs.body(own[-1]).jaxpr):
+        if own and (seconds := seconds_of(step := jaxprs.body(own[-1]).jaxpr)):
+            # What a region could take always ends, and does nothing but give its results.
+            if is_in_loop and seconds < HOST_WAIT and all(map(axes.operation_of, step.eqns)):
+                own[-1:] = _peeled(own[-1])
             equations += own
             is_changed = True
         else:
@@ -59,6 +65,15 @@ def _rotated(loop: Any, outside: Dataflow) -> list[core.JaxprEqn]:
     closed = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
     params = {**closed, "cond_nconsts": 0, "body_nconsts": count}
     return [*before, loop.replace(constants + firsts, finals, params=params)]
+
+
+def _peeled(rotated: Any) -> list[core.JaxprEqn]:
+    """Its first step runs without a wait for the test, and counts only if that held."""
+    count, before = rotated.params["body_nconsts"], list[core.JaxprEqn]()
+    old = rotated.invars[count:]
+    new = append_copy(before, rotated, Opened(jaxprs.body(rotated).jaxpr, rotated.invars))
+    carry = [_append(before, rotated, _where, old[0], *x) for x in zip(new, old, strict=True)]
+    return [*before, rotated.replace(rotated.invars[:count] + carry)]
 
 
 def _step(loop: Any, flags: Sequence[Any], tables: Sequence[Any]) -> core.Jaxpr:
