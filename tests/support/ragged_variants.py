@@ -151,4 +151,5 @@ RAGGED = [
     RaggedVariant("bfloat16", "v#k,#n,v@->v@kn", "v2 #2100 @4 k24 n17", "B", engine="float"),
     RaggedVariant("int32", "#kc,#nc->@kn", "#4000 @3 k4 n6 c3", "AB"),
     RaggedVariant("float64", "#k,#n->@kn", "#50 @9 k40 n33"),
+    RaggedVariant("float32", "#k,#n->@kn", "#1500 @90 k20 n24"),
 ]

@@ -27,19 +27,14 @@ KERNEL(plan::threads, plan::blocks_per_sm) void sbgemm(const Arguments arguments
   u32 groups = extent<plan::groups_axis>(arguments), rows = extent<plan::ragged_axis>(arguments);
   u32 part_size =
       sums_rows ? extent<plan::part_size_axis>(arguments) : tile_size<plan::ragged_axis>;
-  u32 part = position.tile[plan::parts_axis];
-  Segment segment =
-      Segments{find_ends(arguments, position), groups, rows}.with_part(part, part_size);
-
-  u32 nth = part - segment.start / part_size - segment.group, before = nth * part_size;
-  // An empty sum is still a result.
-  if (before >= segment.length && !(sums_rows && nth == 0)) return;
-  position.first_row = segment.start + before;
-  position.row_count = least(segment.length - before, part_size);
-  if (segment.group == groups) {
-    if constexpr (!sums_rows) store_zeros(arguments, position);
-    return;
-  }
+  u32 number = position.tile[plan::parts_axis], count = extent<plan::parts_axis>(arguments);
+  Segments segments{find_ends(arguments, position), groups, rows};
+  auto [segment, nth, exists] = sums_rows ? segments.long_parts_first(number, count, part_size)
+                                          : segments.parts_in_order(number, part_size);
+  if (!exists) return;
+  position.first_row = segment.start + nth * part_size;
+  position.row_count = least(segment.length - nth * part_size, part_size);
+  if (!sums_rows && segment.group == groups) return store_zeros(arguments, position);
   position.tile[plan::groups_axis] = segment.group;
   position.tile[plan::partials_axis] = first_partial(segment, part_size) + nth;
   position.is_partial = segment.length > part_size;

@@ -21,6 +21,13 @@ struct Segment {
   u32 group, start, length;
 };
 
+// Segments are cut into parts of `part_size` rows, a block for each. Some blocks find none.
+struct Part {
+  Segment segment;
+  u32 nth;
+  bool exists;
+};
+
 // `ends` never falls, and stays within the rows. The rows after the last count as one more group.
 struct Segments {
   const i32* ends;
@@ -37,12 +44,29 @@ struct Segments {
     return (*this)[count_leading(groups, [&](u32 group) { return end(group) <= row; })];
   }
 
-  // Segments are cut into parts of `part_size` rows, a block for each. Group g's parts are
-  // numbered from start / part_size + g. That leaves room for all of them and at most one
-  // number over, and needs no count of the parts before.
-  INLINE Segment with_part(u32 part, u32 part_size) const {
-    auto is_passed = [&](u32 group) { return end(group) / part_size + group + 1 <= part; };
-    return (*this)[count_leading(groups, is_passed)];
+  // Group g's parts are numbered from start / part_size + g. That leaves room for all of them and
+  // at most one number over, and needs no count of the parts before.
+  INLINE Part parts_in_order(u32 number, u32 part_size) const {
+    auto is_passed = [&](u32 group) { return end(group) / part_size + group + 1 <= number; };
+    Segment segment = (*this)[count_leading(groups, is_passed)];
+    u32 nth = number - segment.start / part_size - segment.group;
+    return {segment, nth, nth * part_size < segment.length};
+  }
+
+  // For sums, where a long part that started late would leave the GPU idle. The first numbers are
+  // spread over the rows, `step` apart, so a group holds one for each part of `step` rows or more.
+  // Each group has a further number, for a shorter last part. An empty sum is still a result.
+  INLINE Part long_parts_first(u32 number, u32 count, u32 part_size) const {
+    u32 spread = count - groups, step = ceil_divide(rows, spread);
+    if (number < spread) {
+      Segment segment = holding(number * step);
+      u32 nth = (number * step - segment.start) / step;
+      bool is_long = i64(nth) * part_size + step <= segment.length;
+      return {segment, nth, is_long && segment.group < groups};
+    }
+    Segment segment = (*this)[number - spread];
+    u32 rest = segment.length % part_size;
+    return {segment, segment.length / part_size, segment.length == 0 || (rest > 0 && rest < step)};
   }
 };
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from jax_sbgemm._ir import ArrayType, Gpu, floor_power_of_two, round_up
+from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide, floor_power_of_two, round_up
 from jax_sbgemm._ir.geometry import axis_of_dimension
 from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS
 from jax_sbgemm._kernels import calibration
@@ -116,6 +116,15 @@ class RaggedTiling(ProductPlan):
         rows = self.problem.ragged.extent(ROWS)
         return 2 * (rows // self.part_size) if self.part_size < rows else 1
 
+    @property
+    def part_numbers(self) -> int:
+        """See `parts_in_order` and `long_parts_first` in segments.cuh."""
+        rows, groups = self.problem.ragged.shape(ROWS + GROUPS)
+        if not self.problem.ragged.sums_rows:
+            return rows // self.tile_rows + groups + 1
+        fewest, most = ceil_divide(rows, self.part_size), groups // calibration.GROUPS_OF_A_PROBE
+        return groups + max(fewest, min(most, calibration.PROBES_OF_A_PART * fewest))
+
     def seconds(self, gpu: Gpu, rough: bool = False) -> float:
         seconds, ragged = super().seconds(gpu, rough), self.problem.ragged
         if not ragged.sums_rows or self.partials == 1:
@@ -152,10 +161,7 @@ class RaggedTiling(ProductPlan):
             extents = ragged.extents | {GROUPS: self.partials}
             results.append(ArrayType(tuple(extents[x] for x in ragged.labels), ragged.accumulator))
 
-        rows, groups = ragged.shape(ROWS + GROUPS)
-        # The rows after the last group are zeroed, but are in no sum.
-        parts = rows // (self.part_size or self.tile_rows) + groups + (not ragged.sums_rows)
-        given = {PARTS: parts, PART_SIZE: self.part_size}
+        given = {PARTS: self.part_numbers, PART_SIZE: self.part_size}
         return Launch(
             results,
             self.threads,
