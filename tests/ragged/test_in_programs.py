@@ -46,6 +46,9 @@ def test_the_variants_reach_every_path():
     assert {each.partials > 1 for each in sums} == {True, False}
     # With 16 parts or more in one group, several threads share each element of its total.
     assert any(each.partials > 64 for each in sums)
+    # Some have more blocks that look for long parts than there can be full ones.
+    shapes = [(each, *each.problem.ragged.shape("#@")) for each in sums]
+    assert any(x.part_numbers - groups > 2 * rows / x.part_size + 1 for x, rows, groups in shapes)
     looked_up = [(x, x.layouts[role]) for x in plans for role in x.problem.looked_up]
     assert {layout.is_joined for _, layout in looked_up} == {True, False}
     assert {plan.tile_rows > 1 for plan, _ in looked_up} == {True, False}
@@ -84,6 +87,15 @@ def test_no_array_is_larger_than_an_operand(f, index_count, gpu_compiler):
     assert [(x.is_ours, x.is_unsafe) for x in calls] == [(True, False)] * 4
 
 
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", "int8", "bool", "float8_e4m3fn"])
+def test_the_xla_route_compiles_for_a_gpu(dtype, gpu_compiler):
+    """XLA crashes on its own complex product."""
+    arguments = *types(dtype, (40, 6), (5, 6, 7)), *types("int32", (5,))
+    text = gpu_compiler.compile(functools.partial(sb.ragged_dot, route="xla"), *arguments)
+    assert not any(each.is_ours for each in compiling.calls(text))
+
+
 @pytest.mark.gpu
 def test_it_runs_in_a_cuda_graph_with_the_same_bits():
     lhs, rhs = random((50_000, 24), "float32"), random((9, 24, 40), "float32")
@@ -100,6 +112,7 @@ SIZES, INDICES = np.array([5, 0, 17, 8], np.int32), np.arange(32, dtype=np.int32
 SPLITS = {"rows": (P("x"), P()), "columns": (P(), P(None, None, "y")), "experts": (P("x"), P("y"))}
 
 
+@pytest.mark.no_gpu
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("name", ["ours", "JAX's", "gathered"])
 def test_automatic_axes_move_what_stock_moves(name, split, planned_for_gpu, monkeypatch):
@@ -141,6 +154,7 @@ def test_a_named_route_says_that_it_needs_shard_map(native):
         jax.jit(functools.partial(sb.ragged_dot, route="kernel"))(*arguments)
 
 
+@pytest.mark.no_gpu
 def test_within_shard_map_each_device_runs_the_kernel(planned_for_gpu):
     mesh, split = mesh_of(EXPLICIT), P(("x", "y"))
     sizes = np.concatenate([uneven_sizes(4, 7, seed) for seed in range(4)])

@@ -25,8 +25,11 @@ def refusal(ragged: RaggedFormula, device: Device) -> str:
 
 def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:
     masked = (ragged.a, ragged.b) if ragged.sums_rows else (ragged.result,)
-    masking = 2 * sum(each.nbytes for each in masked) / gpu.bandwidth
-    return ragged.extent(GROUPS) * (cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking)
+    count = ragged.extent(GROUPS)
+    # Unrolled, XLA masks for all groups in one pass.
+    passes = count + 1 if count <= _MOST_UNROLLED else 2 * count
+    masking = passes * sum(each.nbytes for each in masked) / gpu.bandwidth
+    return count * cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking
 
 
 def apply(ragged: RaggedFormula, device: Device) -> jax.Array:

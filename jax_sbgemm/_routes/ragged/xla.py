@@ -26,7 +26,8 @@ def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
     ragged = ragged if ROWS in ragged.a.labels else ragged.swapped()
     ends = groups.ends(ragged)
     starts = groups.starts(ends)
-    if _is_plain(ragged):
+    # XLA's GPU compiler crashes on a complex one.
+    if _is_plain(ragged) and (ragged.accumulator.kind != "c" or device.platform == "cpu"):
         # On a mesh, even clamping the sizes would have XLA split them, and gather them again.
         is_as_given = not device.alone and ragged.sizes.value.dtype.itemsize >= INDEX.itemsize
         sizes = ragged.sizes.value if is_as_given else ends - starts
