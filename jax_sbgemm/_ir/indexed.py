@@ -3,7 +3,6 @@
 `W[i] @ x` is `[bmn] = [$mk]*[bkn]`, with a pick for the first factor whose indices are `[b]`.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -54,7 +53,7 @@ class IndexedFormula:
     def gathered_bytes(self) -> int:
         """Of the arrays that the picks spare."""
         arrays = zip((*self.dense.terms[0].factors, self.dense.result), self.picks, strict=True)
-        return sum(math.prod(x.shape) * x.value.dtype.itemsize for x, pick in arrays if pick)
+        return sum(each.nbytes for each, pick in arrays if pick)
 
     def with_values(self, values: list[Any]) -> Self:
         a, b, *indices = (replace(x, value=y) for x, y in zip(self.operands, values, strict=True))
