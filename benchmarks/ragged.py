@@ -29,7 +29,7 @@ from jax_sbgemm._ir.dtypes import SHORT_NAMES
 
 ROW_BYTES, LARGE_ROWS = 400e6, 16384
 DTYPES = {short: jnp.dtype(name) for name, short in SHORT_NAMES.items()}
-SIDES = "8x8", "32x32", "24x100", "128x128", "512x512"
+SIDES = "8x8", "32x32", "24x100", "128x128", "256x256", "512x512"
 UNEVEN = [
     *map(":".join, itertools.product(("f32", "bf16"), ("8", "256", "4096"), SIDES)),
     *("f64:64:64x64", "c64:64:16x16", "i8:64:64x64", "i32:1024:32x32", "f16:1024:511x9"),

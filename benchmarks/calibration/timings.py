@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._ir.formula import ArrayType, Formula, Operand, Term
 from jax_sbgemm._ir.geometry import orient
+from jax_sbgemm._kernels.common.layout import plain_layouts
 from jax_sbgemm._kernels.common.problem import TileShape
 from jax_sbgemm._kernels.engines import ENGINES
 from jax_sbgemm._kernels.engines.engine import ThreadLayout
 from jax_sbgemm._kernels.pair.plan import Pair, share_tile
 from jax_sbgemm._kernels.pair.search import leader_first
-from jax_sbgemm._kernels.product.search import KERNELS, plain_layouts, problems
+from jax_sbgemm._kernels.product.search import KERNELS, problems
 
 FILE = Path(__file__).parents[1] / "h100/tilings.csv"
 COUNTS = ("threads", "k_slices", "stages", "splits", "blocks_per_sm")

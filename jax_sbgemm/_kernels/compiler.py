@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_sbgemm import _cache
 from jax_sbgemm._cuda.nvrtc import Nvrtc
-from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS
+from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, WGMMA_CAPABILITY
 
 _FEWER_BLOCKS = (0, 1, 3)
 # The first line of a stub that loses less by a few spills than it would by fewer blocks.
@@ -28,7 +28,7 @@ def headers() -> dict[str, str]:
 def options(capability: int) -> list[str]:
     # A cubin, since an older driver cannot take a newer compiler's PTX.
     return [
-        f"--gpu-architecture=sm_{capability}",
+        f"--gpu-architecture=sm_{capability}{'a' * (capability == WGMMA_CAPABILITY)}",
         "--std=c++20",
         "--device-as-default-execution-space",
         "--ptxas-options=--verbose",

@@ -9,7 +9,7 @@ import emulation
 import jax
 import numpy as np
 import pytest
-from ragged_variants import RAGGED
+from ragged_variants import RAGGED, WARPGROUP
 from variants import PAIRS, SLICED, VARIANTS, Variant, check_plan, run_plan
 
 from jax_sbgemm._cuda.nvrtc import Nvrtc
@@ -63,6 +63,37 @@ def test_the_sanitizers_see_a_fault(sanitizer, fault, report, native, emulator, 
     with pytest.raises(jax.errors.JaxRuntimeError):
         VARIANTS[0].check()
     assert report in capfd.readouterr().err
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("publish_to_wgmma()", "not published"),
+        ("await_wgmmas late", "changed under a wgmma"),
+    ],
+)
+def test_the_emulation_sees_a_wgmma_out_of_turn(
+    fault, report, native, emulator, monkeypatch, capfd
+):
+    engine = '#include "warpgroup_engine.cuh"'
+    late = "template <int Pending> void late() { await_wgmmas<2 * Pending>(); }"
+    faulty = f"#include <wgmma.cuh>\n{late}\n#define {fault}\n{engine}"
+    monkeypatch.setattr(
+        compiler, "compiled", lambda _, stub, __: (emulator.cubin(stub.replace(engine, faulty)), 0)
+    )
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        WARPGROUP[0].check()
+    assert report in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("cuda", [pytest.param(12, marks=pytest.mark.no_gpu), 13])
+@pytest.mark.parametrize("variant", WARPGROUP, ids=str)
+def test_the_compiler_leaves_wgmmas_asynchronous(variant, cuda):
+    """It says so whenever it has to wait for one, or to fence it."""
+    _, log = compiler.compile_stub(Nvrtc([cuda]), variant.plan().stub(), 90)
+    assert "sm_90a" in log
+    assert not re.search("wgmma|gmma|warning", log, re.IGNORECASE)
 
 
 @pytest.mark.parametrize(

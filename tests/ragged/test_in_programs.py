@@ -2,6 +2,7 @@
 
 import functools
 import re
+from itertools import product
 
 import gpu_compiler as compiling
 import jax
@@ -16,10 +17,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, assert_shards, collectives, mesh_of, native_shapes, place
 from oracle import random
-from ragged_variants import RAGGED, uneven_sizes
+from ragged_variants import RAGGED, RaggedVariant, assert_ragged, ends_of, uneven_sizes
 
 import jax_sbgemm as sb
 from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, ROW, K
+from jax_sbgemm._kernels.ragged import search
+from jax_sbgemm._kernels.ragged.cut import Cut, cut_rows, filling_stretches
+from jax_sbgemm._kernels.ragged.tiling import RaggedTiling
+from jax_sbgemm._routes import machine
 
 
 @pytest.mark.parametrize("number", range(16))
@@ -43,15 +48,46 @@ def test_the_variants_reach_every_path():
         ("pipelined", True),
     }
     sums = [each for each in plans if each.problem.ragged.sums_rows]
-    assert {each.partials > 1 for each in sums} == {True, False}
-    # With 16 parts or more in one group, several threads share each element of its total.
-    assert any(each.partials > 64 for each in sums)
-    # Some have more blocks that look for long parts than there can be full ones.
-    shapes = [(each, *each.problem.ragged.shape("#@")) for each in sums]
-    assert any(x.part_numbers - groups > 2 * rows / x.part_size + 1 for x, rows, groups in shapes)
+    assert {each.cut.stretches > 0 for each in sums} == {True, False}
+    # With many parts in one group, several threads share each element of its total.
+    assert any(each.cut.stretches > 32 for each in sums)
+    by_wgmma = [each for each in plans if each.layouts["A"].swizzled]
+    assert (
+        len({(x.layouts["A"].pitch(K) == 1, x.layouts["B"].pitch(K) == 1) for x in by_wgmma}) == 4
+    )
+    assert {(x.lag, x.problem.ragged.sums_rows) for x in by_wgmma} == {*product((0, 1), repeat=2)}
     looked_up = [(x, x.layouts[role]) for x in plans for role in x.problem.looked_up]
     assert {layout.is_joined for _, layout in looked_up} == {True, False}
     assert {plan.tile_rows > 1 for plan, _ in looked_up} == {True, False}
+
+
+def test_sums_whose_groups_end_around_the_stretches(native, monkeypatch):
+    """Sets of sizes are cut on and beside each boundary, into groups just long and just short."""
+    gpu, cut = machine.describe("cuda").gpu, Cut(stretches=5, size=20, longest_short=4)
+    variant = RaggedVariant("int32", "v#k,v#n,v@->v@kn", "v60 #97 @14 k2 n3")
+    sizes = np.random.default_rng(0).choice([0, 1, 3, 4, 4, 5, 5, 6, 15, 19, 20, 21, 41], (60, 14))
+    sizes[:20] //= 3
+    formula = variant.formula()
+    formula = formula.with_values([formula.a.value, formula.b.value, ends_of(sizes, 97)])
+    plan = variant.plan(gpu)
+    monkeypatch.setattr(RaggedTiling, "sized_for", lambda self, *_: self.variant(cut=cut))
+    result = search.run_tiling(plan, formula, formula.sizes.value, gpu, lax.optimization_barrier)
+    assert_ragged(result, formula.with_values([formula.a.value, formula.b.value, sizes]))
+
+
+@pytest.mark.parametrize(("tiles", "stretches"), [(1, 132), (8, 16), (100, 5), (150, 3), (999, 1)])
+def test_stretches_fill_whole_waves(tiles, stretches):
+    assert filling_stretches(tiles, blocks_at_once=132) == stretches
+
+
+@pytest.mark.parametrize("most_partials", [0, 8, 9, 1000])
+@pytest.mark.parametrize("rows", [1, 64, 65, 1000, 99_991])
+def test_stretches_cover_the_rows_within_their_memory(rows, most_partials):
+    cut = cut_rows(rows, 132, most_partials, shortest=64)
+    assert cut.partials <= max(most_partials, 1)
+    assert cut.stretches * cut.size >= rows > (cut.stretches - 1) * cut.size or (
+        cut == (0, rows, rows)
+    )
 
 
 def gradients(f):

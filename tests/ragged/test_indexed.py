@@ -197,9 +197,10 @@ def test_ragged_dot_and_its_gradients(mapped, planned_for_gpu):
     assert_as_stock(f, *arguments)
 
 
-@pytest.mark.parametrize("groups", [1, 2])
-def test_a_ragged_dot_of_one_or_two_large_groups_stays(groups):
+@pytest.mark.parametrize(
+    ("groups", "target", "stays"), [(1, "sm_90", True), (2, "sm_90", False), (2, "sm_100", True)]
+)
+def test_a_ragged_dot_of_very_few_large_groups_stays(groups, target, stays):
     arguments = *types("bfloat16", (32768, 4096), (groups, 4096, 4096)), *types("int32", (groups,))
-    plans = sb.explain(sb.accelerate(lax.ragged_dot), "sm_90")(*arguments)
-    assert not plans
-    assert "Left alone: ragged_dot_general" in str(plans)
+    plans = sb.explain(sb.accelerate(lax.ragged_dot), target)(*arguments)
+    assert (not plans) == ("Left alone: ragged_dot_general" in str(plans)) == stays

@@ -280,11 +280,33 @@ def test_errors(changes, error, message):
         sb.ragged_dot(**given | changes)
 
 
+def large_experts(count, side, rows=1 << 16):
+    shapes = ((rows, side), "bfloat16"), ((count, side, side), "bfloat16"), ((count,), "int32")
+    return [jax.ShapeDtypeStruct(*each) for each in shapes]
+
+
 @pytest.mark.parametrize(
     ("count", "side", "target", "expected"),
-    [(64, 128, "sm_90", "kernel"), (1, 4096, "sm_90", "cublas"), (64, 128, "cpu", "xla")],
+    [(64, 128, "sm_90", "kernel"), (1, 4096, "sm_100", "cublas"), (64, 128, "cpu", "xla")],
 )
 def test_what_auto_takes(count, side, target, expected):
-    shapes = ((1 << 16, side), "bfloat16"), ((count, side, side), "bfloat16"), ((count,), "int32")
-    (plan,) = sb.explain(sb.ragged_dot, target)(*(jax.ShapeDtypeStruct(*each) for each in shapes))
+    (plan,) = sb.explain(sb.ragged_dot, target)(*large_experts(count, side))
     assert plan.route == expected
+
+
+@pytest.mark.parametrize(("count", "rows"), [(1, 1 << 16), (2, 1 << 16), (1, 256)])
+def test_auto_stores_no_more_than_the_operands(count, rows):
+    """cuBLAS would need masked copies of both factors for the gradient, and its workspace."""
+    by_matrices = jax.grad(lambda *xs: sb.ragged_dot(*xs).sum(), 1)
+    plans = sb.explain(by_matrices, "sm_100")(*large_experts(count, 4096, rows))
+    assert plans[-1].route == "kernel"
+    assert "more than the operands" in str(plans[-1])
+
+
+@pytest.mark.parametrize(
+    ("side", "target", "has_wgmma"),
+    [(1024, "sm_90", True), (1028, "sm_90", False), (1024, "sm_80", False)],
+)
+def test_wgmma_takes_aligned_halves_on_hopper(side, target, has_wgmma):
+    plans = sb.explain(jax.value_and_grad(lambda *xs: sb.ragged_dot(*xs).sum(), (0, 1)), target)
+    assert ["wgmma" in x.reason for x in plans(*large_experts(8, side))] == [has_wgmma] * 3

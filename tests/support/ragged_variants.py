@@ -1,6 +1,7 @@
 """Ragged formulas that between them reach every axis that the rows can be, and every lookup."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import oracle
 from jax_sbgemm._ir import Operand, without
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
+from jax_sbgemm._kernels.common.hardware import WGMMA_CAPABILITY
 from jax_sbgemm._kernels.product.search import finalists
 from jax_sbgemm._kernels.ragged import search
 from jax_sbgemm._routes import machine
@@ -62,7 +64,7 @@ def assert_ragged(result, formula, unit=None):
 class RaggedVariant:
     """`spec` is einsum's, with the sizes' labels third. `looked_up` has the roles with a lookup.
 
-    `kernel` and `engine` say what to take, whichever the planner prefers.
+    `kernel`, `engine` and `tile` say what to take, whichever the planner prefers.
     """
 
     dtype: str
@@ -73,6 +75,7 @@ class RaggedVariant:
     precision: str = "highest"
     kernel: str = ""
     engine: str = ""
+    tile: tuple[int, ...] = ()
     seed: int = 0
 
     def __str__(self):
@@ -107,10 +110,13 @@ class RaggedVariant:
         )
 
     def plans(self, gpu):
+        lacks_engine = self.engine == "warpgroup" and gpu.capability != WGMMA_CAPABILITY
+        engine, tile = ("float", ()) if lacks_engine else (self.engine, self.tile)
         return (
             each
             for each in search.candidates(self.formula().with_types(), gpu)
-            if each.header.startswith(self.kernel) and each.engine.header.startswith(self.engine)
+            if each.header.startswith(self.kernel) and each.engine.header.startswith(engine)
+            if not tile or each.tile.mnk == tile
         )
 
     def plan(self, gpu=KNOWN_GPUS["sm_90"]):
@@ -134,6 +140,15 @@ class RaggedVariant:
         self.assert_right(self.run(self.plan(gpu), gpu))
 
 
+_by_wgmma = functools.partial(RaggedVariant, engine="warpgroup")
+WARPGROUP = [
+    _by_wgmma("bfloat16", "#k,@kn->#n", "#330 @3 k328 n136", tile=(192, 256, 64)),
+    _by_wgmma("float16", "#k,@nk->#n", "#150 @2 k128 n128", "AD", tile=(128, 128, 64)),
+    _by_wgmma("bfloat16", "@km,#nk->#mn", "#5 @2 m72 k40 n80", "B", tile=(64, 128, 64)),
+    _by_wgmma("bfloat16", "#k,#n->@kn", "#3000 @4 k56 n104", "A", tile=(64, 128, 32)),
+    _by_wgmma("float16", "#k,#n->@kn", "#900 @3 k72 n136", result="float32", tile=(128, 256, 64)),
+]
+
 RAGGED = [
     # The rows are a side of the matrix.
     RaggedVariant("float32", "#k,@kn->#n", "#700 @37 k8 n8", kernel="small"),
@@ -152,4 +167,5 @@ RAGGED = [
     RaggedVariant("int32", "#kc,#nc->@kn", "#4000 @3 k4 n6 c3", "AB"),
     RaggedVariant("float64", "#k,#n->@kn", "#50 @9 k40 n33"),
     RaggedVariant("float32", "#k,#n->@kn", "#1500 @90 k20 n24"),
+    *WARPGROUP,
 ]

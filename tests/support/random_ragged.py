@@ -10,6 +10,7 @@ from jax_sbgemm._kernels.product.search import finalists
 from jax_sbgemm._routes import machine
 
 SIDES = [1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 31, 32, 33, 64, 65, 100, 128, 200]
+WGMMA_SIDES = [40, 72, 128, 136, 200, 256, 392]  # Aligned in f16, and large enough for its tiles.
 ROW_COUNTS = [1, 2, 7, 33, 100, 257, 1000, 4099, 20_000]
 GROUP_COUNTS = [1, 2, 3, 8, 33, 100, 1100]
 MOST_MULTIPLIES = 300_000_000  # Of the reference, which multiplies every row with every group.
@@ -23,14 +24,21 @@ class Case:
 
     def check(self):
         gpu = machine.describe("cuda").gpu
-        plans = finalists(self.variant.plans(gpu), gpu, count=self.rank + 1)
-        self.variant.assert_right(self.variant.run(plans[-1], gpu))
+        self.variant.assert_right(self.variant.run(self.plan(gpu), gpu))
+
+    def plan(self, gpu):
+        """By wgmma if that can be, since the planner would seldom take it for so few rows."""
+        plans = list(self.variant.plans(gpu))
+        by_wgmma = [each for each in plans if each.layouts["A"].swizzled]
+        return finalists(by_wgmma or plans, gpu, count=self.rank + 1)[-1]
 
 
 def draw(seed, number, most_multiplies=MOST_MULTIPLIES):
     rng = random.Random(f"ragged {seed} {number}")
+    suits_wgmma = rng.random() < 0.25
+    sides = WGMMA_SIDES if suits_wgmma else SIDES
     while True:
-        sizes = {label: rng.choice(SIDES) for label in "kn"} | {"c": rng.randint(2, 9), "v": 2}
+        sizes = {label: rng.choice(sides) for label in "kn"} | {"c": rng.randint(2, 9), "v": 2}
         sizes |= {"#": rng.choice(ROW_COUNTS), "@": rng.choice(GROUP_COUNTS)}
         inner = rng.choice(["", "", "c"])
         work = sizes["k"] * sizes["n"] * sizes["#"] * sizes["@"] * (sizes["c"] if inner else 1)
@@ -54,7 +62,9 @@ def draw(seed, number, most_multiplies=MOST_MULTIPLIES):
     elif not is_summed and rng.random() < 0.3:
         arrays = [*map(shuffled, arrays)]
 
-    dtype = rng.choice([*oracle.FLOATS * 2, *oracle.INTEGERS])
+    dtype = rng.choice(
+        ["float16", "bfloat16"] if suits_wgmma else [*oracle.FLOATS * 2, *oracle.INTEGERS]
+    )
     spec = f"{arrays[0]},{arrays[1]},{outer}@->{arrays[2]}"
     text = " ".join(f"{label}{size}" for label, size in sizes.items())
     precision = "default" if dtype == "float32" and rng.random() < 0.3 else "highest"

@@ -9,6 +9,7 @@ SCHEDULERS = 4  # Of an SM.
 SECTOR_BYTES = 32
 LINE_BYTES = 128  # Of the caches, and of one pass over the banks of shared memory.
 L1_STEP_BYTES = 32 << 10  # Shared memory gives way to the L1 cache in steps of about this much.
+WGMMA_CAPABILITY = 90  # Only Hopper has the instruction, on the target sm_90a.
 _BANKS = 32
 _REGISTERS_PER_SCHEDULER = 512  # For each lane.
 _FEWEST_REGISTERS, MOST_REGISTERS = 64, 255

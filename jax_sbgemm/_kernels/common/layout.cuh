@@ -70,6 +70,9 @@ struct Layout {
   bool sliced;   // The operand is a slice of its buffer.
   bool joined;   // The lines along `middle` adjoin in both memories, and are copied as one.
   Lookup lookup;
+  // Lines are cut into panels of 128 bytes, which lie one after another. Within a panel, chunk c of
+  // line l lies at c ^ (l % 8), so that neither a line nor a column has bank conflicts.
+  bool swizzled;
 
   INLINE constexpr int pitch(int axis) const {
     if (inner.axis == axis) return inner.pitch;

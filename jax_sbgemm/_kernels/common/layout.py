@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax_sbgemm._ir import ceil_divide, round_up
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, SECTOR_BYTES
-from jax_sbgemm._kernels.common.problem import GROUP, NONE, Buffer, TileShape
+from jax_sbgemm._kernels.common.problem import GROUP, NONE, Buffer, Problem, TileShape
 
 _WIDEST_COPY = 16
 _NARROWEST_ASYNC_COPY = 4
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     for_follower: bool = False
     from_leader: bool = False
     lines_adjoin: bool = False  # Whether each plane of a slice is one run in global memory.
+    swizzled: bool = False
 
     @property
     def is_joined(self) -> bool:
@@ -128,6 +129,23 @@ def plain_layout(buffer: Buffer, tile: TileShape, extents: tuple[int, ...], skew
     outer += (line_strides[0] - outer) % sector
     vector_bytes = math.gcd(alignment, line_alignment)
     return layout([outer, middle, 1], _WIDEST_COPY, vector_bytes, skewed=True, **kind)
+
+
+def plain_layouts(problem: Problem, tile: TileShape, skew: bool) -> dict[str, Layout]:
+    return {
+        role: plain_layout(buffer, tile, problem.extents, skew and role in ("A", "B"))
+        for role, buffer in problem.buffers.items()
+    }
+
+
+def swizzled(plain: Layout) -> Layout | None:
+    """If the tile is one matrix, whose lines are whole panels and start on a chunk."""
+    outer, middle, inner = plain.dimensions
+    is_aligned = plain.copy_bytes == plain.vector * plain.item_bytes == _WIDEST_COPY
+    is_matrix = outer.axis == NONE and middle.axis != NONE
+    if not is_aligned or not is_matrix or inner.size * plain.item_bytes % LINE_BYTES:
+        return None
+    return plain._replace(flat=False, skewed=False, swizzled=True)
 
 
 def paddings(layout: Layout) -> Iterator[Layout]:

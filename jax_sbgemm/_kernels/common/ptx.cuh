@@ -14,8 +14,9 @@ INLINE void synchronize_block() { __syncthreads(); }
 // The same, which also says whether it is true for any thread.
 INLINE bool synchronize_block_or(bool it_is) { return __syncthreads_or(it_is); }
 
+// A swizzle goes by the address, and repeats after 1,024 bytes.
 INLINE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
@@ -84,7 +85,7 @@ INLINE u32 reduce_maximum(u32 word) {
 }
 
 // A bit for each lane. The whole warp must call.
-INLINE u32 ballot(bool it_is) { return __ballot_sync(~0u, it_is); }
+INLINE u32 warp_ballot(bool it_is) { return __ballot_sync(~0u, it_is); }
 // -1 if none is set.
 INLINE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 

@@ -89,6 +89,8 @@ def _operand(tiling: Tiling, role: str, numbers: dict[str, int], offset: int) ->
         if buffer.table_axis != NONE:
             lookup = numbers[lookup_of(role)], buffer.ragged_axis, buffer.table_axis
             fields |= {"joined": layout.is_joined, "lookup": lookup}
+        if layout.swizzled:
+            fields["swizzled"] = True
     return _struct(role, element, fields, strides)
 
 

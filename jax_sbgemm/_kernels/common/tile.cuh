@@ -62,6 +62,12 @@ class Tile {
     }
   }
 
+  // The place of an element of a swizzled tile, were its chunks in order.
+  static INLINE u32 in_panels(u32 line, u32 index) {
+    constexpr u32 width = 128 / size;
+    return (index / width * layout.middle.size + line) * width + index % width;
+  }
+
   static INLINE plan::Accumulator number(T element) {
     return conjugate_if<layout.conjugate>(convert<plan::Accumulator>(element));
   }
@@ -217,10 +223,13 @@ class Tile {
   INLINE void move_lines() const {
     constexpr u32 per_line = ceil_divide<u32>(inner_size + Skewed * (Width - 1), Width);
     constexpr u32 per_layer = major == 0 ? middle_size * per_line : per_line;
-    // Lines that lie this many layers apart have the same skew.
+    // Lines that lie this many layers apart have the same skew. With a swizzle it is 8.
     constexpr int period = Skewed ? Width / power_of_two_in(across.pitch | Width) : 1;
-    constexpr int stripe = best_stripe(across.size, per_layer, period);
+    constexpr int stripe = best_stripe(across.size, per_layer, layout.swizzled ? 8 : period);
+    constexpr int layer_pitch = layout.swizzled ? 128 / size : across.pitch;
 
+    // Beside wgmma every instruction counts, so the compiler is shown that there is no loop.
+    constexpr bool is_one_pass = layout.swizzled && stripe * per_layer <= plan::threads;
 #pragma unroll 1
     for (u32 chunk = thread_index(); chunk < stripe * per_layer; chunk += plan::threads) {
       int layer = chunk / per_layer, line = chunk % per_layer / per_line;
@@ -229,6 +238,9 @@ class Tile {
       if constexpr (Skewed) first -= skew(global);
       global += Width > 1 ? first : first * stride_[2];
       T* shared = shared_ + layer * across.pitch + line * lines.pitch + first;
+      if constexpr (layout.swizzled) {
+        shared = shared_ + in_panels(layer, first ^ (layer % 8 * 16 / size));
+      }
       int end = line < count_[1] ? least(greatest(count_[2] - first, 0), Width) : 0;
       int layers_inside = end > 0 ? count_[major] - layer : 0;
 #pragma unroll Unroll
@@ -243,9 +255,10 @@ class Tile {
         } else {
           Move::template whole<Width>(shared, global, below < layers_inside);
         }
-        shared += stripe * across.pitch;
+        shared += stripe * layer_pitch;
         if constexpr (!looks_up_layers) global += stripe * stride_[major];
       }
+      if (is_one_pass) break;
     }
   }
 

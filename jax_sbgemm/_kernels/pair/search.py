@@ -128,7 +128,7 @@ def in_waves(pair: Pair, gpu: Gpu) -> Pair:
         return pair
     wave_bytes = leader.splits * sums.extent(sums.labels) * sums.dtype.itemsize
     affordable = int(_SHARE_OF_PARTIAL_SUMS * moved_bytes(leader) / wave_bytes)
-    waves = min(_MOST_WAVES, leader.k_tiles // _FEWEST_K_TILES, affordable)
+    waves = min(_MOST_WAVES, int(leader.k_tiles) // _FEWEST_K_TILES, affordable)
     splits = max(leader.splits, count_splits(leader, gpu, waves))
     return replace(pair, leader=replace(leader, splits=splits))
 

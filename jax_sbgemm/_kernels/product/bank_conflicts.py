@@ -69,7 +69,7 @@ def _best_padding(tiling: ProductTiling, role: str) -> tuple[float, Layout]:
 def _priced_paddings(plain: Layout, is_fetched: bool) -> list[tuple[float, Layout]]:
     """What each costs in room and in traffic, whoever reads it."""
     priced = []
-    for layout in [plain] if plain.from_leader else paddings(plain):
+    for layout in [plain] if plain.from_leader or plain.swizzled else paddings(plain):
         cost = layout.shared_bytes * PADDING_BYTE
         if is_fetched:
             cost += l2_requests(layout) * PADDING_REQUEST

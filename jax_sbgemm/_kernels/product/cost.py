@@ -18,9 +18,9 @@ class BlockWork(NamedTuple):
 
 class Work(NamedTuple):
     products: tuple[BlockWork, ...]
-    blocks: int  # Of one SM, in all.
+    blocks: float  # Of one SM, in all.
     blocks_per_sm: int
-    k_tiles: int
+    k_tiles: float
     stages: int
     is_split: bool
     idleness: float  # The block's room for tasks, over its tasks.

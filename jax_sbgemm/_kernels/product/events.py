@@ -80,7 +80,7 @@ def _straddling_bytes(tiling: ProductTiling, role: str) -> float:
     return whole * min(1, LINE_BYTES / (size * layout.item_bytes))
 
 
-def _total(events: _Events, repeats: int = 1) -> dict[str, float]:
+def _total(events: _Events, repeats: float = 1) -> dict[str, float]:
     total: dict[str, float] = defaultdict(float)
     for times, counts in events:
         for name, count in counts.items():
@@ -88,7 +88,7 @@ def _total(events: _Events, repeats: int = 1) -> dict[str, float]:
     return total
 
 
-def _block_work(tiling: ProductTiling, events: _Events, repeats: int = 1) -> BlockWork:
+def _block_work(tiling: ProductTiling, events: _Events, repeats: float = 1) -> BlockWork:
     tasks, threads = tiling.tasks, tiling.threads
     warp_share = ceil_divide(tasks, threads) / ceil_divide(tasks, WARP)
     warps = ceil_divide(min(tasks, threads), WARP)

@@ -8,6 +8,9 @@
 #include "epilogue.cuh"
 
 constexpr u32 threads_per_slice = separate_members * Engine::threads_per_matrix;
+// An engine that reads the tiles itself runs on, and may still be `lag` stages behind the block.
+constexpr bool is_asynchronous = plan::A::layout.swizzled;
+constexpr int lead = plan::stages - 1 - plan::lag;
 
 struct Stage {
   INLINE Stage(const Arguments& arguments, Position position, u32 k_tile, int slot) : slot(slot) {
@@ -130,14 +133,17 @@ INLINE void write_out(const Arguments& arguments, const Position& position, cons
   epilogue.store();
 }
 
-template <class... Follower, class Partial = plan::Partial>
+INLINE int next_slot(int slot) { return slot + 1 < plan::stages ? slot + 1 : 0; }
+
+// `Partial` and `AnyEngine` are parameters, so that a branch which does not apply is not compiled.
+template <class... Follower, class Partial = plan::Partial, class AnyEngine = Engine>
 INLINE void run(const Arguments& arguments, const Position& position) {
   u32 slice = thread_index() / threads_per_slice, task = thread_index() % threads_per_slice;
   bool employed = plan::k_slices * threads_per_slice == plan::threads || slice < plan::k_slices;
   int member =
       plan::members_interleave ? task % separate_members : task / Engine::threads_per_matrix;
-  Engine engine(plan::members_interleave ? task / separate_members
-                                         : task % Engine::threads_per_matrix);
+  AnyEngine engine(plan::members_interleave ? task / separate_members
+                                            : task % Engine::threads_per_matrix);
 
   // This block takes one k-tile in every `splits`.
   u32 k_tiles = position.count_tiles(arguments, plan::LoopAxes{});
@@ -151,19 +157,27 @@ INLINE void run(const Arguments& arguments, const Position& position) {
 
   if (ahead < k_tiles) (Follower(arguments, ahead).fetch(), ...);
 #pragma unroll 1
-  for (int slot = 0; slot < plan::stages - 1; ++slot) prefetch(slot);
-  int slot = 0, free_slot = plan::stages - 1;
+  for (int slot = 0; slot < lead; ++slot) prefetch(slot);
+  int slot = 0, free_slot = lead;
 #pragma unroll 1
   for (u32 k_tile = position.tile[SPLIT]; k_tile < k_tiles; k_tile += splits) {
-    await_copies<plan::stages - 2>();
+    await_copies<lead - 1>();
+    if constexpr (is_asynchronous) engine.publish();
     synchronize_block();
     prefetch(free_slot);
     Stage stage(arguments, position, k_tile, slot);
-    if (employed) stage.multiply(arguments, engine, slice, member);
+    if constexpr (is_asynchronous) {
+      engine.start(stage.tile<plan::A>(arguments), stage.tile<plan::B>(arguments),
+                   position.count<ROW>(arguments));
+      engine.template await<plan::lag>();
+    } else if (employed) {
+      stage.multiply(arguments, engine, slice, member);
+    }
     (follow(Follower(arguments, k_tile, stage.shared_tile(arguments))), ...);
-    free_slot = slot;
-    slot = slot + 1 < plan::stages ? slot + 1 : 0;
+    free_slot = plan::lag == 0 ? slot : next_slot(free_slot);
+    slot = next_slot(slot);
   }
+  if constexpr (is_asynchronous) engine.template await<0>();
 
   // From here on the stages' memory is reused.
   synchronize_block();

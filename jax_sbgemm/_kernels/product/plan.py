@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self, TypeVar
 
 from jax_sbgemm._ir import Gpu, ceil_divide, floor_power_of_two
+from jax_sbgemm._kernels import engines
 from jax_sbgemm._kernels.common import stub
+from jax_sbgemm._kernels.common.layout import plain_layouts
 from jax_sbgemm._kernels.common.problem import Problem, TileShape
 from jax_sbgemm._kernels.product import cost, events
 from jax_sbgemm._kernels.product.tiling import ProductTiling
@@ -22,6 +24,20 @@ class ProductPlan(ProductTiling):
     @abstractmethod
     def tile_shapes(problem: Problem) -> Iterator[TileShape]:
         """Those that are worth trying."""
+
+    @classmethod
+    def with_engines(cls, problem: Problem, tile: TileShape, gpu: Gpu) -> Iterator[Self]:
+        """The engines that are worth trying on a tile, each with its layouts."""
+        realigned, skewed = (plain_layouts(problem, tile, skew) for skew in (False, True))
+        options = list(engines.candidates(problem, tile, realigned, gpu))
+        bare = [
+            cls(problem=problem, tile=tile, layouts=layouts, engine=options[0])
+            for layouts in (realigned, skewed)[: 1 + (skewed != realigned)]
+        ]
+        for engine in options:
+            # The tensor cores' loads are narrow anyway, so a skew costs them little.
+            for tiling in bare if engine.on_tensor_cores else bare[:1]:
+                yield tiling.variant(engine=engine)
 
     @abstractmethod
     def with_threads(self) -> Iterator[Self]:
@@ -40,6 +56,10 @@ class ProductPlan(ProductTiling):
     def seconds(self, gpu: Gpu, rough: bool = False) -> float:
         return cost.cycles(self.work(gpu, rough)) / gpu.clock
 
+    def least_seconds(self, gpu: Gpu) -> float:
+        """Of its copies alone, which is quick to find and the same with any engine."""
+        return cost.cycles(events.copying(self, gpu)) / gpu.clock
+
     def stub(self) -> str:
         return stub.source([self], *self.definition([self], 0), stub.include("single"))
 
@@ -54,7 +74,7 @@ class ProductPlan(ProductTiling):
         lines = [
             *own,
             stub.axis_list("LoopAxes", self.loop_axes),
-            *stub.constants("int", k_slices=self.k_slices, stages=self.stages),
+            *stub.constants("int", k_slices=self.k_slices, stages=self.stages, lag=self.lag),
             *stub.constants("int", stage_bytes=self.stage_bytes, unroll=unroll),
             *stub.constants("bool", members_interleave=self.members_interleave),
             *stub.constants("ThreadLayout", **layouts),

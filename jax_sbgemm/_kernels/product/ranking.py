@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from jax_sbgemm._ir import Gpu
-from jax_sbgemm._kernels.product import cost, events
 from jax_sbgemm._kernels.product.plan import AnyPlan
 
 
@@ -16,7 +15,7 @@ def fastest_first(tilings: Iterable[AnyPlan], gpu: Gpu) -> Iterator[AnyPlan]:
         # Variants of one tile that agree in these copy alike.
         kind = id(tiling.tile_facts), tiling.blocks_per_sm, tiling.stages, tiling.splits
         if kind not in copying:
-            copying[kind] = cost.cycles(events.copying(tiling, gpu)) / gpu.clock
+            copying[kind] = tiling.least_seconds(gpu)
         queue.append((copying[kind], False, nth, tiling))
     heapq.heapify(queue)
     while queue:

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 from jax_sbgemm import _cache
 from jax_sbgemm._ir import ArrayType, Formula, Gpu, Operand
 from jax_sbgemm._ir.geometry import Geometry, find_geometry, orient
-from jax_sbgemm._kernels import engines
-from jax_sbgemm._kernels.common.layout import Layout, plain_layout
 from jax_sbgemm._kernels.common.problem import Problem, TileShape
 from jax_sbgemm._kernels.common.tiling import limit_passed
 from jax_sbgemm._kernels.plan import Family, Plan
@@ -125,25 +123,10 @@ def _groupings(geometry: Geometry, split: bool) -> Iterator[Problem]:
 def tilings_of(
     kernel: type[AnyPlan], problem: Problem, tile: TileShape, gpu: Gpu
 ) -> Iterator[AnyPlan]:
-    realigned, skewed = (plain_layouts(problem, tile, skew) for skew in (False, True))
-    options = list(engines.candidates(problem, tile, realigned, gpu))
-    bare = [
-        kernel(problem=problem, tile=tile, layouts=layouts, engine=options[0])
-        for layouts in (realigned, skewed)[: 1 + (skewed != realigned)]
-    ]
-    for engine in options:
-        # The tensor cores' loads are narrow anyway, so a skew costs them little.
-        for tiling in bare if engine.on_tensor_cores else bare[:1]:
-            for threaded in tiling.variant(engine=engine).with_threads():
-                if (sized := threaded.with_occupancy(gpu)).blocks_per_sm:
-                    yield sized
-
-
-def plain_layouts(problem: Problem, tile: TileShape, skew: bool) -> dict[str, Layout]:
-    return {
-        role: plain_layout(buffer, tile, problem.extents, skew and role in ("A", "B"))
-        for role, buffer in problem.buffers.items()
-    }
+    for tiling in kernel.with_engines(problem, tile, gpu):
+        for threaded in tiling.with_threads():
+            if (sized := threaded.with_occupancy(gpu)).blocks_per_sm:
+                yield sized
 
 
 def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
@@ -151,7 +134,7 @@ def count_splits(tiling: ProductPlan, gpu: Gpu, waves: int = 1) -> int:
     formula, whole = tiling.formula, tiling.variant(splits=1)
     return min(
         waves * whole.blocks_per_sm * gpu.sm_count // whole.blocks,
-        whole.k_tiles // whole.stages,
+        whole.all_k_tiles // whole.stages,
         _MOST_SCRATCH_BYTES // (formula.extent(formula.labels) * formula.dtype.itemsize),
     )
 

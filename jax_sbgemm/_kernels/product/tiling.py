@@ -23,6 +23,7 @@ class ProductTiling(Tiling):
     engine: Engine
     k_slices: int = 1  # The groups of threads that share a k-tile, in sliced-K.
     stages: int = 1  # The k-tiles in shared memory at once.
+    lag: int = 0  # Those of them that an asynchronous engine may still read.
 
     is_pipelined: ClassVar[bool] = False
 
@@ -53,8 +54,8 @@ class ProductTiling(Tiling):
         return math.prod(map(self.tiles_along, self.loop_axes))
 
     @property
-    def k_tiles(self) -> int:
-        """How many one block goes through."""
+    def k_tiles(self) -> float:
+        """How many one block goes through, on average."""
         return ceil_divide(self.all_k_tiles, self.splits)
 
     @property

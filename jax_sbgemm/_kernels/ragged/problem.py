@@ -12,8 +12,8 @@ from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS, RaggedFormula
 from jax_sbgemm._kernels.common.problem import NONE, PARTIAL, Buffer, Problem, lookup_of
 
-# The labels of the further axes. A part is the rows of one group that one block takes.
-PARTS, PART_SIZE, PARTIALS = "*", "^", "+"
+# The labels of the further axes. The second and third only carry a `Cut`'s sizes.
+PARTS, STRETCH, SHORT, PARTIALS = "*", "^", "<", "+"
 TABLES = {"A": "1", "B": "2", "D": "3"}  # The rows that an array with a lookup has itself.
 ENDS = "Ends"  # The role of where each group ends.
 _FEWEST_PARTIALS = 8
@@ -30,7 +30,7 @@ class RaggedProblem(Problem):
     @cached_property
     def axes(self) -> tuple[str, ...]:
         tables = (TABLES[role] for role in self.looked_up)
-        return (*super().axes, GROUPS, PARTS, PART_SIZE, PARTIALS, *tables)
+        return (*super().axes, GROUPS, PARTS, STRETCH, SHORT, PARTIALS, *tables)
 
     @cached_property
     def ragged_axis(self) -> int:  # type: ignore[override]

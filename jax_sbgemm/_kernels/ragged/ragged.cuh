@@ -1,9 +1,7 @@
-// The entry point for a ragged product. A block finds its part of one group's rows, and from
-// there on is a block of an ordinary product.
+// The entry point for a ragged product. A block finds a part of one group's rows, and for those it
+// is a block of an ordinary product.
 
 #include "segments.cuh"
-
-using plan::sums_rows;
 
 template <int Axis = 0>
 INLINE const i32* find_ends(const Arguments& arguments, const Position& position) {
@@ -22,21 +20,53 @@ INLINE void store_zeros(const Arguments& arguments, const Position& position) {
   Tile<plan::D>(arguments, position, shared_memory()).store();
 }
 
+// Each group's rows are cut into parts of one tile, a block for each. Some blocks find none.
+INLINE void multiply_rows(const Arguments& arguments, Position position, Segments segments) {
+  constexpr u32 size = tile_size<plan::ragged_axis>;
+  u32 number = position.tile[plan::parts_axis];
+  Segment segment = segments.having_part(number, size);
+  u32 passed = (number - segment.start / size - segment.group) * size;
+  if (passed >= segment.length) return;
+  position.first_row = segment.start + passed;
+  position.row_count = least(segment.length - passed, size);
+  if (segment.group == segments.groups) return store_zeros(arguments, position);
+  position.tile[plan::groups_axis] = segment.group;
+  run(arguments, position);
+}
+
+// The rows are cut into equal stretches. A block for each sums what the long groups have of it, so
+// no group keeps the GPU waiting. Then each short group has a block, and these fill in the gaps.
+INLINE void sum_rows(const Arguments& arguments, Position position, Segments segments) {
+  u32 size = extent<plan::stretch_axis>(arguments), most = extent<plan::short_axis>(arguments);
+  u32 stretches = extent<plan::parts_axis>(arguments) - segments.groups;
+  u32 number = position.tile[plan::parts_axis];
+  bool is_stretch = number < stretches;
+  u32 start = is_stretch ? number * size : 0;
+  u32 end = is_stretch ? least(start + size, segments.rows) : segments.rows;
+  Segment segment = is_stretch ? segments.holding(start) : segments[number - stretches];
+  while (segment.group < segments.groups) {
+    if (is_stretch == (segment.length > most)) {
+      position.first_row = greatest(segment.start, start);
+      position.row_count = least(segment.end(), end) - position.first_row;
+      position.is_partial = position.row_count < segment.length;
+      position.tile[plan::groups_axis] = segment.group;
+      position.tile[plan::partials_axis] = partial_number(segment, number, size);
+      run(arguments, position);
+    }
+    if (!is_stretch || segment.end() >= end) return;
+    // No long group fits into the rows that this skips.
+    segment = segments.holding(least(segment.end() + most, end - 1));
+    synchronize_block();
+  }
+}
+
 KERNEL(plan::threads, plan::blocks_per_sm) void sbgemm(const Arguments arguments) {
   Position position = locate(arguments, block_index());
   u32 groups = extent<plan::groups_axis>(arguments), rows = extent<plan::ragged_axis>(arguments);
-  u32 part_size =
-      sums_rows ? extent<plan::part_size_axis>(arguments) : tile_size<plan::ragged_axis>;
-  u32 number = position.tile[plan::parts_axis], count = extent<plan::parts_axis>(arguments);
   Segments segments{find_ends(arguments, position), groups, rows};
-  auto [segment, nth, exists] = sums_rows ? segments.long_parts_first(number, count, part_size)
-                                          : segments.parts_in_order(number, part_size);
-  if (!exists) return;
-  position.first_row = segment.start + nth * part_size;
-  position.row_count = least(segment.length - nth * part_size, part_size);
-  if (!sums_rows && segment.group == groups) return store_zeros(arguments, position);
-  position.tile[plan::groups_axis] = segment.group;
-  position.tile[plan::partials_axis] = first_partial(segment, part_size) + nth;
-  position.is_partial = segment.length > part_size;
-  run(arguments, position);
+  if constexpr (plan::sums_rows) {
+    sum_rows(arguments, position, segments);
+  } else {
+    multiply_rows(arguments, position, segments);
+  }
 }

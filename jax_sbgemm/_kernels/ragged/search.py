@@ -20,9 +20,14 @@ from jax_sbgemm._kernels.ragged.tiling import (
     RaggedPipelinedTiling,
     RaggedSmallTiling,
     RaggedTiling,
+    RaggedWarpgroupTiling,
 )
 
-KERNELS: tuple[type[RaggedTiling], ...] = (RaggedSmallTiling, RaggedPipelinedTiling)
+KERNELS: tuple[type[RaggedTiling], ...] = (
+    RaggedSmallTiling,
+    RaggedPipelinedTiling,
+    RaggedWarpgroupTiling,
+)
 _Guard = Callable[[jax.Array], jax.Array]
 
 
@@ -85,7 +90,7 @@ def run_tiling(
     lookups = (each for each in ragged.lookups if each is not None)
     operands = [ragged.a.value, ragged.b.value, ends, *lookups]
     result, *partials = call_kernel(stub, lambda x: tiling.launch(x, gpu), operands, gpu)
-    if partials and tiling.partials > 1:
+    if partials and tiling.cut.stretches:
         unfinished = [guard(result), *partials, ends]
-        return total.add_partials(ragged.with_types(), tiling.part_size, unfinished, gpu)
+        return total.add_partials(ragged.with_types(), tiling.cut, unfinished, gpu)
     return result

@@ -10,7 +10,7 @@ INLINE u32 count_leading(u32 count, Holds holds) {
   u32 passed = 0, lane = thread_index() % 32;
   while (count > 0) {
     u32 step = ceil_divide(count, 32u), probe = (lane + 1) * step - 1;
-    u32 skipped = step * count_bits(ballot(probe < count && holds(passed + probe)));
+    u32 skipped = step * count_bits(warp_ballot(probe < count && holds(passed + probe)));
     passed += skipped;
     count = least(step - 1, count - skipped);
   }
@@ -19,13 +19,8 @@ INLINE u32 count_leading(u32 count, Holds holds) {
 
 struct Segment {
   u32 group, start, length;
-};
 
-// Segments are cut into parts of `part_size` rows, a block for each. Some blocks find none.
-struct Part {
-  Segment segment;
-  u32 nth;
-  bool exists;
+  INLINE u32 end() const { return start + length; }
 };
 
 // `ends` never falls, and stays within the rows. The rows after the last count as one more group.
@@ -46,29 +41,14 @@ struct Segments {
 
   // Group g's parts are numbered from start / part_size + g. That leaves room for all of them and
   // at most one number over, and needs no count of the parts before.
-  INLINE Part parts_in_order(u32 number, u32 part_size) const {
+  INLINE Segment having_part(u32 number, u32 part_size) const {
     auto is_passed = [&](u32 group) { return end(group) / part_size + group + 1 <= number; };
-    Segment segment = (*this)[count_leading(groups, is_passed)];
-    u32 nth = number - segment.start / part_size - segment.group;
-    return {segment, nth, nth * part_size < segment.length};
-  }
-
-  // For sums, where a long part that started late would leave the GPU idle. The first numbers are
-  // spread over the rows, `step` apart, so a group holds one for each part of `step` rows or more.
-  // Each group has a further number, for a shorter last part. An empty sum is still a result.
-  INLINE Part long_parts_first(u32 number, u32 count, u32 part_size) const {
-    u32 spread = count - groups, step = ceil_divide(rows, spread);
-    if (number < spread) {
-      Segment segment = holding(number * step);
-      u32 nth = (number * step - segment.start) / step;
-      bool is_long = i64(nth) * part_size + step <= segment.length;
-      return {segment, nth, is_long && segment.group < groups};
-    }
-    Segment segment = (*this)[number - spread];
-    u32 rest = segment.length % part_size;
-    return {segment, segment.length / part_size, segment.length == 0 || (rest > 0 && rest < step)};
+    return (*this)[count_leading(groups, is_passed)];
   }
 };
 
-// Where a segment of several parts keeps their partial sums. Short segments need no room there.
-INLINE u32 first_partial(Segment segment, u32 part_size) { return 2 * (segment.start / part_size); }
+// Where a segment keeps its partial sum over the rows of one stretch. Those of a segment adjoin,
+// and two for each stretch are room enough, since only one segment can pass each boundary.
+INLINE u32 partial_number(Segment segment, u32 stretch, u32 stretch_size) {
+  return segment.start / stretch_size + stretch;
+}

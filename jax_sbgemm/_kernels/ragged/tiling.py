@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide, floor_power_of_two, round_up
+from jax_sbgemm._ir import ArrayType, Gpu, floor_power_of_two
 from jax_sbgemm._ir.geometry import axis_of_dimension
 from jax_sbgemm._ir.ragged import GROUPS, INDEX, ROWS
 from jax_sbgemm._kernels import calibration
@@ -15,14 +15,18 @@ from jax_sbgemm._kernels.common.tiling import UNKNOWN, buffer_order, once_per_ti
 from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._kernels.plan import Launch
 from jax_sbgemm._kernels.product import tile_shapes as shapes
+from jax_sbgemm._kernels.product.cost import Work
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 from jax_sbgemm._kernels.product.plan import ProductPlan
 from jax_sbgemm._kernels.product.small import SmallTiling
+from jax_sbgemm._kernels.product.warpgroup import WarpgroupTiling
+from jax_sbgemm._kernels.ragged.cut import Cut, cut_rows, filling_stretches
 from jax_sbgemm._kernels.ragged.problem import (
     ENDS,
-    PART_SIZE,
     PARTIALS,
     PARTS,
+    SHORT,
+    STRETCH,
     RaggedProblem,
     most_partials,
     partial_bytes,
@@ -33,8 +37,7 @@ _FEWEST_ROWS = 8  # Of a tile, along a side of the matrix.
 
 class RaggedTiling(ProductPlan):
     problem: RaggedProblem
-    # In a sum over rows: how many one block takes at most. `sized_for` sets it.
-    part_size: int = 0
+    cut = Cut(0, 0, 0)  # Of a sum over rows. `sized_for` sets it.
 
     def __str__(self) -> str:
         looked_up = ", rows looked up" * bool(self.problem.looked_up)
@@ -80,62 +83,57 @@ class RaggedTiling(ProductPlan):
 
     @property
     def parts(self) -> float:
-        return self.expected_parts(self.part_size or self.tile_rows)
+        return self.expected_parts(self.cut.size or self.tile_rows)
 
     @property
     def blocks(self) -> int:
         return math.ceil(self.result_tiles * self.parts)
 
     @property
-    def k_tiles(self) -> int:
+    def k_tiles(self) -> float:
         if not self.problem.ragged.sums_rows:
             return self.all_k_tiles
         others = self.all_k_tiles // self.tiles_along(self.problem.ragged_axis)
-        return others * max(1, round(self.expected_parts(self.tile_rows) / self.parts))
+        return others * max(1, self.expected_parts(self.tile_rows) / self.parts)
 
     def sized_for(self, blocks_per_sm: int, gpu: Gpu) -> Self:
-        """With parts so short that the longest group does not keep the GPU waiting."""
         ragged = self.problem.ragged
         if not ragged.sums_rows:
             return self
-        rows = size = ragged.extent(ROWS)
-        if self.problem.has_partials:
-            at_once = blocks_per_sm * gpu.sm_count
-            fair = rows * self.result_tiles / (at_once * calibration.RAGGED_WAVES)
-            in_memory = 2 * rows / max(most_partials(ragged), 1)
-            size = math.ceil(min(rows, max(fair, in_memory, 2 * self.stages * self.tile_rows)))
-        return self.variant(part_size=round_up(size, self.tile_rows))
+        wanted = filling_stretches(self.result_tiles, blocks_per_sm * gpu.sm_count)
+        partials = most_partials(ragged) * self.problem.has_partials
+        shortest = 2 * self.stages * self.tile_rows
+        return self.variant(cut=cut_rows(ragged.extent(ROWS), wanted, partials, shortest))
 
     def with_occupancy(self, gpu: Gpu) -> Self:
         sized = super().with_occupancy(gpu)
         return sized.sized_for(max(sized.blocks_per_sm, 1), gpu)
 
     @property
-    def partials(self) -> int:
-        """How many there is room for: see `first_partial` in segments.cuh."""
-        rows = self.problem.ragged.extent(ROWS)
-        return 2 * (rows // self.part_size) if self.part_size < rows else 1
-
-    @property
     def part_numbers(self) -> int:
-        """See `parts_in_order` and `long_parts_first` in segments.cuh."""
+        """See `having_part` in segments.cuh, and `sum_rows` in ragged.cuh."""
         rows, groups = self.problem.ragged.shape(ROWS + GROUPS)
-        if not self.problem.ragged.sums_rows:
-            return rows // self.tile_rows + groups + 1
-        fewest, most = ceil_divide(rows, self.part_size), groups // calibration.GROUPS_OF_A_PROBE
-        return groups + max(fewest, min(most, calibration.PROBES_OF_A_PART * fewest))
+        sums_rows = self.problem.ragged.sums_rows
+        return groups + (self.cut.stretches if sums_rows else rows // self.tile_rows + 1)
+
+    def work(self, gpu: Gpu, rough: bool = False) -> Work:
+        """Stretches share a sum evenly among the SMs, however many parts there are."""
+        work = super().work(gpu, rough)
+        evenly = max(1, self.blocks / gpu.sm_count)
+        return work._replace(blocks=evenly) if self.cut.stretches else work
 
     def seconds(self, gpu: Gpu, rough: bool = False) -> float:
         seconds, ragged = super().seconds(gpu, rough), self.problem.ragged
-        if not ragged.sums_rows or self.partials == 1:
+        if not self.cut.stretches:
             return seconds
         # About half of the room is used, written and read again.
-        adding = self.partials * partial_bytes(ragged) / gpu.bandwidth
+        adding = self.cut.partials * partial_bytes(ragged) / gpu.bandwidth
         return seconds + calibration.SECOND_LAUNCH_CYCLES / gpu.clock + adding
 
     def stub(self) -> str:
         problem, numbers = self.problem, [role for _, role in buffer_order([self])]
-        named = {"groups": GROUPS, "parts": PARTS, "part_size": PART_SIZE, "partials": PARTIALS}
+        named = {"groups": GROUPS, "parts": PARTS, "partials": PARTIALS}
+        named |= {"stretch": STRETCH, "short": SHORT}
         axes = {f"{name}_axis": problem.axes.index(label) for name, label in named.items()}
         outer = problem.ragged.sizes.labels[:-1]
         strides = [UNKNOWN * bool(axis and axis[0] in outer) for axis in problem.axes]
@@ -158,10 +156,10 @@ class RaggedTiling(ProductPlan):
         labels, dtypes = zip(*buffers, strict=True)
         results = [ragged.result.value]
         if problem.has_partials:
-            extents = ragged.extents | {GROUPS: self.partials}
+            extents = ragged.extents | {GROUPS: self.cut.partials}
             results.append(ArrayType(tuple(extents[x] for x in ragged.labels), ragged.accumulator))
 
-        given = {PARTS: self.part_numbers, PART_SIZE: self.part_size}
+        given = {PARTS: self.part_numbers, STRETCH: self.cut.size, SHORT: self.cut.longest_short}
         return Launch(
             results,
             self.threads,
@@ -183,6 +181,17 @@ class RaggedPipelinedTiling(RaggedTiling, PipelinedTiling):
     @staticmethod
     def tile_shapes(problem: Problem) -> Iterator[TileShape]:
         return _with_fewer_rows(problem, PipelinedTiling.tile_shapes(problem))
+
+    def seconds(self, gpu: Gpu, rough: bool = False) -> float:
+        """Most of a sum's blocks have few rows, and little else to do while they wait."""
+        waves = self.blocks / (self.blocks_per_sm * gpu.sm_count) * self.problem.ragged.sums_rows
+        leaving = self.layouts["D"].shared_bytes * calibration.RAGGED_SUM_BYTE
+        waiting = waves * (calibration.RAGGED_SUM_CYCLES + leaving)
+        return super().seconds(gpu, rough) + waiting / gpu.clock
+
+
+class RaggedWarpgroupTiling(RaggedTiling, WarpgroupTiling):
+    """Its tiles have 64 rows or more, so none is cut down for short groups."""
 
 
 def _with_fewer_rows(problem: Problem, tiles: Iterable[TileShape]) -> Iterator[TileShape]:

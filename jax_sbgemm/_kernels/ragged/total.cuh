@@ -1,13 +1,18 @@
 // Adds up the partial sums of each group that was summed in several parts, in a fixed order.
 //
-// Such a group holds rows that are multiples of `part_size`. Each multiple has a few blocks, and
-// those of all its multiples share its elements. Where its parts are many, threads share them too.
+// Such a group passes boundaries between stretches. Each boundary has a few blocks, and those of
+// all its boundaries share its elements. Where its parts are many, threads share them too.
 
 #include "segments.cuh"
 
-enum TotalAxis { ELEMENTS, PARTIALS, GROUPS, PART_SIZE, SHARES, MULTIPLES, FIRST_OUTER };
+enum TotalAxis { ELEMENTS, PARTIALS, GROUPS, STRETCH, SHORT, BLOCKS, BOUNDARIES, FIRST_OUTER };
 
-constexpr u32 least_parts_of_thread = 8, most_slices = 32;
+using Sum = plan::Accumulator;
+
+// A thread loads `share` elements of several parts at once, since it mostly waits for them.
+constexpr int share = 32 / sizeof(Sum), parts_at_once = 4, most_slices = 32;
+// Its elements lie this far apart, so that its neighbours fill the sectors between them.
+constexpr int step = plan::threads / most_slices;
 
 // The buffer's place for this block along the outer axes, over which `index` is unravelled.
 template <class Operand>
@@ -22,46 +27,69 @@ INLINE auto* outer_origin(const Arguments& arguments, u32 index) {
   return origin;
 }
 
-KERNEL(plan::threads, 1) void sbgemm(const Arguments arguments) {
-  using Sum = plan::Accumulator;
+INLINE void add_part(Sum (&sums)[share], const plan::Partials::Element* part, int inside) {
+  part = unknown_to_compiler(part);
+#pragma unroll
+  for (int nth = 0; nth < share; ++nth) {
+    sums[nth] = sums[nth] + (nth * step < inside ? convert<Sum>(part[nth * step]) : Sum{});
+  }
+}
+
+// Leaves the totals with the first `width` threads.
+INLINE void add_slices(Sum (&sums)[share], u32 width) {
+  auto* mailbox = reinterpret_cast<Sum*>(shared_memory()) + thread_index();
+#pragma unroll
+  for (u32 nth = 0; nth < share; ++nth) mailbox[nth * plan::threads] = sums[nth];
+  synchronize_block();
+  for (u32 other = width; thread_index() < width && other < plan::threads; other += width) {
+#pragma unroll
+    for (u32 nth = 0; nth < share; ++nth) {
+      sums[nth] = sums[nth] + mailbox[nth * plan::threads + other];
+    }
+  }
+  synchronize_block();
+}
+
+KERNEL(plan::threads, 4) void sbgemm(const Arguments arguments) {
   i64 elements = arguments.extent[ELEMENTS];
-  u32 groups = arguments.extent[GROUPS], part_size = arguments.extent[PART_SIZE];
-  u32 shares = arguments.extent[SHARES], multiples = arguments.extent[MULTIPLES];
-  u32 share = block_index() % shares, multiple = block_index() / shares % multiples;
-  u32 outer = block_index() / shares / multiples;
+  u32 groups = arguments.extent[GROUPS], size = arguments.extent[STRETCH];
+  u32 per_boundary = arguments.extent[BLOCKS], boundaries = arguments.extent[BOUNDARIES];
+  u32 rank = block_index() % per_boundary, stretch = block_index() / per_boundary % boundaries + 1;
+  u32 outer = block_index() / per_boundary / boundaries;
 
   // The rows after the last group are in no sum, so their number does not matter.
-  u32 row = multiple * part_size;
+  u32 row = stretch * size;
   Segment segment = Segments{outer_origin<plan::Ends>(arguments, outer), groups, 0}.holding(row);
-  if (segment.group == groups || segment.length <= part_size) return;
+  bool is_long = segment.group < groups && segment.length > arguments.extent[SHORT];
+  if (!is_long || segment.start == row) return;
 
-  u32 parts = ceil_divide(segment.length, part_size), slices = 1;
-  while (slices < most_slices && 2 * slices * least_parts_of_thread <= parts) slices *= 2;
+  u32 first_stretch = segment.start / size;
+  u32 parts = ceil_divide(segment.end(), size) - first_stretch, slices = 1;
+  while (slices < most_slices && slices * parts_at_once < parts) slices *= 2;
   u32 width = plan::threads / slices, slice = thread_index() / width;
-  u32 first_multiple = ceil_divide(segment.start, part_size);
-  u32 end_multiple = ceil_divide(segment.start + segment.length, part_size);
-  i64 rank = (multiple - first_multiple) * shares + share;
-  i64 blocks = (end_multiple - first_multiple) * shares;
+  i64 block = i64{stretch - first_stretch - 1} * per_boundary + rank;
+  i64 blocks = i64{parts - 1} * per_boundary;
 
   auto* partials = outer_origin<plan::Partials>(arguments, outer);
-  partials += first_partial(segment, part_size) * elements;
+  partials += partial_number(segment, first_stretch, size) * elements;
   auto* totals = outer_origin<plan::D>(arguments, outer) + segment.group * elements;
-  auto* mailbox = reinterpret_cast<Sum*>(shared_memory());
-  for (i64 first = rank * width; first < elements; first += blocks * width) {
-    i64 element = first + thread_index() % width;
-    Sum sum = {};
-#pragma unroll least_parts_of_thread
-    for (u32 part = slice; part < (element < elements ? parts : 0); part += slices) {
-      sum = sum + convert<Sum>(partials[part * elements + element]);
-    }
-    if (slices > 1) {
-      mailbox[thread_index()] = sum;
-      synchronize_block();
-      for (u32 other = 1; other < (slice == 0 ? slices : 0); ++other) {
-        sum = sum + mailbox[other * width + thread_index()];
+  for (i64 first = block * width * share; first < elements; first += blocks * width * share) {
+    i64 element = first + thread_index() % width / step * step * share + thread_index() % step;
+    int inside = least<i64>(elements - element, step * share);
+    Sum sums[share] = {};
+#pragma unroll 1
+    for (u32 passed = slice; passed < parts; passed += parts_at_once * slices) {
+#pragma unroll
+      for (u32 ahead = 0; ahead < parts_at_once; ++ahead) {
+        u32 part = passed + ahead * slices;
+        add_part(sums, partials + part * elements + element, part < parts ? inside : 0);
       }
-      synchronize_block();
     }
-    if (slice == 0 && element < elements) totals[element] = convert<plan::D::Element>(sum);
+    if (slices > 1) add_slices(sums, width);
+#pragma unroll
+    for (int nth = 0; nth < share; ++nth) {
+      if (slice > 0 || nth * step >= inside) break;
+      totals[element + nth * step] = convert<plan::D::Element>(sums[nth]);
+    }
   }
 }

@@ -84,13 +84,13 @@ INLINE int find_pivot(Column<T, Rows> column, int step, int rows) {
   bool is_close = largest >= leading(infinity<Real>());
 #pragma unroll
   for (u32 key : keys) is_close |= (key ^ largest) - 1 < low;
-  return ballot(is_close) ? close_pivot<Lanes>(column, step, rows) : largest & low;
+  return warp_ballot(is_close) ? close_pivot<Lanes>(column, step, rows) : largest & low;
 }
 
 // The first lane of a team for which it is true.
 template <int Lanes>
 INLINE int first_lane(bool it_is) {
-  return lowest_bit(ballot(it_is) >> (thread_index() % 32 / Lanes * Lanes));
+  return lowest_bit(warp_ballot(it_is) >> (thread_index() % 32 / Lanes * Lanes));
 }
 
 // A power of two that brings a divisor to where its reciprocal is a normal number.

@@ -35,7 +35,7 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         operands += _scalar(formula, alpha, 1), _scalar(formula, beta, int(bool(addend)))
 
     d = jax.ShapeDtypeStruct(formula.shape(call.labels), call.dtype)
-    workspace = jax.ShapeDtypeStruct((_workspace_bytes(device.gpu),), np.uint8)
+    workspace = jax.ShapeDtypeStruct((workspace_bytes(device.gpu),), np.uint8)
     dimensions = axis_of_dimension(call.axes, [a.labels, b.labels, call.labels])
     result, _ = jax.ffi.ffi_call(
         runtime.CUBLAS_TARGET, (d, workspace), input_output_aliases={2: 0} if addend else {}
@@ -77,6 +77,6 @@ def _compute_type(formula: Formula) -> int:
     return _COMPUTE_32F_FAST_TF32 if is_tf32 else _COMPUTE_32F
 
 
-def _workspace_bytes(gpu: Gpu) -> int:
+def workspace_bytes(gpu: Gpu) -> int:
     """What NVIDIA advises, and room for the handler to align it."""
     return ((32 if gpu.capability >= 90 else 4) << 20) + 256

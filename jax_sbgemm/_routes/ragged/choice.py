@@ -40,6 +40,7 @@ def choose(ragged: RaggedFormula, device: Device) -> Choice:
     else:
         assert device.gpu
         times = {"kernel": kernel.seconds(ragged, device.gpu)}
+        refusals["cublas"] = refusals["cublas"] or cublas.objection(ragged, device.gpu)
         if not refusals["cublas"]:
             times["cublas"] = cublas.seconds(ragged, device.gpu)
         route = min(times, key=times.__getitem__)

@@ -12,6 +12,7 @@ from jax_sbgemm._ir import Device, Gpu, Operand
 from jax_sbgemm._ir.geometry import orient
 from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
 from jax_sbgemm._routes import cublas, dispatch
+from jax_sbgemm._routes.cublas.gemm import workspace_bytes
 from jax_sbgemm._routes.ragged import groups
 
 _MOST_UNROLLED = 4
@@ -21,6 +22,14 @@ def refusal(ragged: RaggedFormula, device: Device) -> str:
     if ragged.sizes.labels != GROUPS:
         return "it takes one set of group sizes, and these are mapped over"
     return cublas.ROUTE.refusal(ragged.dense, device)
+
+
+def objection(ragged: RaggedFormula, gpu: Gpu) -> str:
+    """Why `auto` should not take it, if so. A sum masks both factors, so it always has one."""
+    operands = ragged.a.nbytes + ragged.b.nbytes
+    products = (min(ragged.extent(GROUPS), _MOST_UNROLLED) - 1) * ragged.result.nbytes
+    extra = workspace_bytes(gpu) + (operands if ragged.sums_rows else products)
+    return "it would store more than the operands' size" * (extra > operands)
 
 
 def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "launch.h"
+#include "wgmma_product.h"
 
 // Null without TSan.
 extern "C" {
@@ -37,6 +38,9 @@ struct Thread {
   void* tsan_fiber;
   unsigned block, exchanges[33];
   std::deque<std::vector<Copy>> groups{1};
+  // Each with what it adds to the sums.
+  std::deque<std::vector<std::pair<Wgmma, std::vector<float>>>> wgmmas{1};
+  bool is_published, was_published_at_barrier;
 };
 
 struct Barrier {
@@ -91,6 +95,7 @@ void RunThread() {
   for (Thread& self = threads[running]; self.block < launch.blocks; ++self.block) {
     run_kernel(arguments.data());
     for (auto& group : self.groups) Require(group.empty(), "a copy was never awaited");
+    for (auto& group : self.wgmmas) Require(group.empty(), "a wgmma was never awaited");
     synchronize_block();
     if (running == 0) std::memset(shared, 0xff, launch.shared_bytes);
     synchronize_block();
@@ -123,6 +128,7 @@ char* shared_memory() { return shared; }
 void synchronize_block() {
   static void* rounds[2];
   void* round = &rounds[whole_block.round % 2];
+  threads[running].was_published_at_barrier = threads[running].is_published;
   if (__tsan_release) __tsan_release(round);
   Meet(whole_block, launch.threads);
   if (__tsan_acquire) __tsan_acquire(round);
@@ -150,11 +156,32 @@ void start_copy(void* to, const void* from, int valid, int bytes) {
 void commit_copies() { threads[running].groups.emplace_back(); }
 
 void finish_copies(unsigned pending) {
+  threads[running].is_published = false;
   for (auto& groups = threads[running].groups; groups.size() > pending + 1; groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
       // Like compute-sanitizer, count a partial copy as a read of the whole chunk.
       if (copy.valid) std::memcpy(copy.to, copy.from, copy.bytes);
       std::memset(static_cast<char*>(copy.to) + copy.valid, 0, copy.bytes - copy.valid);
+    }
+  }
+}
+
+void publish_copies() { threads[running].is_published = true; }
+
+void start_wgmma(const Wgmma& wgmma) {
+  Require(threads[running].was_published_at_barrier, "a wgmma of copies that were not published");
+  threads[running].wgmmas.back().emplace_back(wgmma, ThreadsProduct(wgmma, shared, running));
+}
+
+void commit_wgmmas() { threads[running].wgmmas.emplace_back(); }
+
+void finish_wgmmas(unsigned pending) {
+  for (auto& groups = threads[running].wgmmas; groups.size() > pending + 1; groups.pop_front()) {
+    for (const auto& [wgmma, product] : groups.front()) {
+      bool is_same = !std::memcmp(ThreadsProduct(wgmma, shared, running).data(), product.data(),
+                                  product.size() * sizeof(float));
+      Require(is_same, "a factor changed under a wgmma");
+      for (size_t nth = 0; nth < product.size(); ++nth) wgmma.sums[nth] += product[nth];
     }
   }
 }

@@ -7,6 +7,18 @@ struct Message {
   unsigned long long word[6];
 };
 
+struct Factor {
+  unsigned long long descriptor;
+  bool transposed;
+};
+
+struct Wgmma {
+  float* sums;
+  int columns;
+  bool is_bf16;
+  Factor a, b;
+};
+
 unsigned thread_index();
 unsigned block_index();
 char* shared_memory();
@@ -17,6 +29,12 @@ bool synchronize_block_or(bool it_is);
 void start_copy(void* to, const void* from, int valid, int bytes);
 void commit_copies();
 void finish_copies(unsigned pending);
+
+// Sums change only when they are awaited. The factors are read both at the start and then.
+void publish_copies();
+void start_wgmma(const Wgmma& wgmma);
+void commit_wgmmas();
+void finish_wgmmas(unsigned pending);
 
 // Returns the messages of this thread's aligned team of `lanes` threads.
 const Message* exchange(Message message, unsigned lanes);

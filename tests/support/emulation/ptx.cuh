@@ -50,7 +50,7 @@ u32 reduce_maximum(u32 word) {
   return word;
 }
 
-inline u32 ballot(bool it_is) {
+inline u32 warp_ballot(bool it_is) {
   const block::Message* lanes = block::exchange({it_is}, 32);
   u32 bits = 0;
   for (int nth = 0; nth < 32; ++nth) bits |= lanes[nth].word[0] << nth;
