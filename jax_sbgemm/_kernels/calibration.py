@@ -99,7 +99,7 @@ SHORT_PART = 0.6  # What each group of a ragged product adds to the number of it
 # A block of a ragged sum also waits for its group's ends, and for each byte of its result to leave.
 RAGGED_SUM_CYCLES, RAGGED_SUM_BYTE = 2000, 0.067
 # With wgmma, an SM's cycles for each byte that it fetches, and for a lone block's each result.
-WGMMA_BYTE, WGMMA_RESULT = 0.022, 0.17
+WGMMA_BYTE, WGMMA_RESULT = 0.0245, 0.21
 # What padding costs, in wavefronts: by the room that it takes, and by the copies that it cuts.
 PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR = 1 / 64, 1, 1.5
 # Before bank conflicts are counted: an access's least wavefronts, and its bytes a lane for each.

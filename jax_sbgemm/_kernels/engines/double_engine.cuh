@@ -7,16 +7,18 @@ class Engine : public WarpTile {
  public:
   INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
 
+  template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {
     auto a_real = [&](int i, int k) { return convert<c128>(a.number(i, k)).real; };
     auto b_real = [&](int j, int k) { return convert<c128>(b.number(j, k)).real; };
-    accumulate<f64, f64>(real_, a_real, b_real);
+    accumulate<Share, f64, f64>(real_, a_real, b_real);
     if constexpr (is_complex<plan::Accumulator>) {
       auto a_imaginary = [&](int i, int k) { return convert<c128>(a.number(i, k)).imaginary; };
       auto b_imaginary = [&](int j, int k) { return convert<c128>(b.number(j, k)).imaginary; };
-      accumulate<f64, f64>(imaginary_, a_real, b_imaginary);
-      accumulate<f64, f64>(real_, a_imaginary, [&](int j, int k) { return -b_imaginary(j, k); });
-      accumulate<f64, f64>(imaginary_, a_imaginary, b_real);
+      accumulate<Share, f64, f64>(imaginary_, a_real, b_imaginary);
+      accumulate<Share, f64, f64>(real_, a_imaginary,
+                                  [&](int j, int k) { return -b_imaginary(j, k); });
+      accumulate<Share, f64, f64>(imaginary_, a_imaginary, b_real);
     }
   }
 

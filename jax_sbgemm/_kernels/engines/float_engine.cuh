@@ -6,8 +6,9 @@ class Engine : public WarpTile {
  public:
   INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
 
+  template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {
-    accumulate<T, T>(
+    accumulate<Share, T, T>(
         sums_, [&](int i, int k) { return packed(a, i, k); },
         [&](int j, int k) { return packed(b, j, k); });
   }

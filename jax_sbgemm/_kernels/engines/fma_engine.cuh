@@ -18,13 +18,14 @@ class Engine {
 
   INLINE Coordinate coordinate() const { return sums_.coordinate; }
 
+  // For the first `Share` of a thread's rows.
   // With `Weighted`, the product is multiplied by `weight` as it is added.
-  template <bool Weighted = false>
+  template <int Share = plan::rows.share, bool Weighted = false>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b, plan::Accumulator weight = {}) {
 #pragma unroll
     for (int k = 0; k < plan::k_layout.share; ++k) {
 #pragma unroll
-      for (int i = 0; i < plan::rows.share; ++i) {
+      for (int i = 0; i < Share; ++i) {
         plan::Accumulator left = Weighted ? weight * a.number(i, k) : a.number(i, k);
 #pragma unroll
         for (int j = 0; j < plan::columns.share; ++j) {

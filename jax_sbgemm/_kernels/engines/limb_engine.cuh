@@ -9,8 +9,9 @@ class Engine : public WarpTile {
  public:
   INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
 
+  template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {
-    multiply_limbs<0, 0>(a, b);
+    multiply_limbs<Share, 0, 0>(a, b);
     if constexpr (places == 8) {
       if (++steps_ % steps_between_carries == 0) carry();
     }
@@ -51,17 +52,17 @@ class Engine : public WarpTile {
     }
   }
 
-  template <int P, int Q>
+  template <int Share, int P, int Q>
   INLINE void multiply_limbs(const FragmentOfA& a, const FragmentOfB& b) {
     using A = FragmentOfA::T;
     using B = FragmentOfB::T;
-    accumulate<decltype(limb_type<A, P>()), decltype(limb_type<B, Q>())>(
+    accumulate<Share, decltype(limb_type<A, P>()), decltype(limb_type<B, Q>())>(
         sums_[P + Q], [&](int i, int k) { return a.limbs(i, k, P); },
         [&](int j, int k) { return b.limbs(j, k, Q); });
     if constexpr (Q + 1 < sizeof(B) && P + Q + 1 < places) {
-      multiply_limbs<P, Q + 1>(a, b);
+      multiply_limbs<Share, P, Q + 1>(a, b);
     } else if constexpr (P + 1 < sizeof(A) && P + 1 < places) {
-      multiply_limbs<P + 1, 0>(a, b);
+      multiply_limbs<Share, P + 1, 0>(a, b);
     }
   }
 

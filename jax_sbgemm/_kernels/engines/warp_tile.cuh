@@ -32,13 +32,14 @@ class WarpTile {
   static constexpr ThreadLayout result_columns = {plan::columns.threads / 2, 2 * across,
                                                   2 * plan::columns.run};
 
-  // Adds one product of A's and B's element types. a(i, k) and b(j, k) give the packed words.
-  template <class A, class B, class Sum, class WordOfA, class WordOfB>
+  // Adds one product of A's and B's element types, for the first `Share` of a thread's rows.
+  // a(i, k) and b(j, k) give the packed words.
+  template <int Share, class A, class B, class Sum, class WordOfA, class WordOfB>
   static INLINE void accumulate(Sum (&sums)[down][across][4], WordOfA a, WordOfB b) {
     constexpr int per_word = ceil_divide<int>(4, sizeof(A)),
                   words = plan::k_layout.share / per_word;
 #pragma unroll
-    for (int i = 0; i < down; ++i) {
+    for (int i = 0; i < Share / 2; ++i) {
       decltype(a(0, 0)) left[2 * words], right[words];
 #pragma unroll
       for (int nth = 0; nth < 2 * words; ++nth) left[nth] = a(2 * i + nth % 2, nth / 2 * per_word);

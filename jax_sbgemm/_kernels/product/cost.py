@@ -32,19 +32,19 @@ def cycles(work: Work, costs: Costs = COSTS) -> float:
     """Those of the scarcest resource, or of the blocks' lifetimes, wave after wave."""
     demands = zip(*[_demands(each, costs) for each in work.products], strict=True)
     instructions, arithmetic, wavefronts, traffic, alone = map(sum, demands)
-    busy = _overlap(costs.sm_overlap, instructions * costs.issue, arithmetic, wavefronts)
+    busy = overlap(costs.sm_overlap, instructions * costs.issue, arithmetic, wavefronts)
     memory = work.memory + costs.straddling * work.straddling
-    throughput = _overlap(costs.gpu_overlap, memory, work.blocks * traffic, work.blocks * busy)
+    throughput = overlap(costs.gpu_overlap, memory, work.blocks * traffic, work.blocks * busy)
 
     # A block waits for its first k-tile. Then it computes, while the others arrive.
     filling = costs.latency + costs.queueing * traffic / work.k_tiles
     computing = _larger(busy, alone) + work.k_tiles * costs.barrier
     waiting = costs.latency * (work.k_tiles - 1) / _larger(work.stages - 1, 1)
-    lifetime = filling + _overlap(costs.sm_overlap, computing, waiting)
+    lifetime = filling + overlap(costs.sm_overlap, computing, waiting)
     waves = _larger(1, work.blocks / work.blocks_per_sm)
 
     launches = costs.launch + SECOND_LAUNCH_CYCLES * work.is_split
-    running = _overlap(costs.latency_overlap, throughput, waves * lifetime)
+    running = overlap(costs.latency_overlap, throughput, waves * lifetime)
     return launches + running * work.idleness**costs.idleness
 
 
@@ -61,7 +61,7 @@ def _demands(block: BlockWork, costs: Costs) -> tuple[float, ...]:
     return instructions, uneven, events["wavefront"], traffic, alone * block.warp_share
 
 
-def _overlap(order: float, *limits: float) -> float:
+def overlap(order: float, *limits: float) -> float:
     return sum([limit**order for limit in limits]) ** (1 / order)
 
 

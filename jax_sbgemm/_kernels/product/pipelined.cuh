@@ -34,8 +34,25 @@ struct Stage {
                                         : tile<plan::B>(arguments).start();
   }
 
-  template <class Engine>
+  // Ragged rows often fill little of a tile. Then fewer steps will do, or half of a thread's rows.
+  template <int Share = plan::rows.share, class Engine>
   INLINE void multiply(const Arguments& arguments, Engine& engine, u32 slice, int kept) const {
+    constexpr bool can_halve =
+        plan::merged_axis != ROW && Share % (2 * greatest(plan::rows.run, 2)) == 0;
+    if constexpr (plan::ragged_axis == ROW && can_halve) {
+      if (position.count<ROW>(arguments) <= plan::rows.threads * Share / 2) {
+        return multiply<Share / 2>(arguments, engine, slice, kept);
+      }
+    } else if constexpr (plan::ragged_axis == K && plan::unroll > 1) {
+      if (position.count<K>(arguments) < tile_size<K>) {
+        return take_steps<Share, 1>(arguments, engine, slice, kept);
+      }
+    }
+    take_steps<Share, plan::unroll>(arguments, engine, slice, kept);
+  }
+
+  template <int Share, int Unroll, class Engine>
+  INLINE void take_steps(const Arguments& arguments, Engine& engine, u32 slice, int kept) const {
     constexpr int k_span = plan::k_layout.span();
     constexpr u32 steps = ceil_divide(tile_size<K>, k_span);
     constexpr u32 stage_steps = steps * (plan::group_is_summed ? tile_size<GROUP> : 1);
@@ -48,15 +65,15 @@ struct Stage {
         plan::group_is_summed ? stage_steps : ceil_divide(position.count<K>(arguments), k_span);
     constexpr bool knows_tail = !plan::group_is_summed && known_extent<K> != unknown;
     constexpr int tail = knows_tail ? known_extent<K> % tile_size<K> : 0;
-    constexpr u32 early_end = ceil_divide(tail, k_span * plan::k_slices) % plan::unroll;
+    constexpr u32 early_end = ceil_divide(tail, k_span * plan::k_slices) % Unroll;
 #pragma unroll 1
-    for (u32 first = 0; first < needed; first += plan::unroll * plan::k_slices) {
+    for (u32 first = 0; first < needed; first += Unroll * plan::k_slices) {
 #pragma unroll
-      for (u32 nth = 0; nth < plan::unroll; ++nth) {
+      for (u32 nth = 0; nth < Unroll; ++nth) {
         if (nth > 0 && nth == early_end && first + nth * plan::k_slices >= needed) break;
         u32 stage_step = first + nth * plan::k_slices + (plan::k_slices > 1 ? slice : 0);
         int member = plan::group_is_summed ? stage_step / steps : kept;
-        if (stage_steps % (plan::unroll * plan::k_slices) != 0 && stage_step >= stage_steps) break;
+        if (stage_steps % (Unroll * plan::k_slices) != 0 && stage_step >= stage_steps) break;
         // A zero-filled member would turn an Inf in a shared operand into NaN.
         if (plan::group_is_summed && member >= members) break;
         int step = plan::group_is_summed ? stage_step % steps : stage_step;
@@ -65,9 +82,9 @@ struct Stage {
         if constexpr (Tile<plan::Weight>::present) {
           auto weights = tile<plan::Weight>(arguments);
           plan::Accumulator weight = weights.number(*weights.of_member(member));
-          if (!is_zero(weight)) engine.template multiply<true>(a, b, weight);
+          if (!is_zero(weight)) engine.template multiply<Share, true>(a, b, weight);
         } else {
-          engine.multiply(a, b);
+          engine.template multiply<Share>(a, b);
         }
       }
     }

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Self
 
 from jax_sbgemm._ir import Gpu
-from jax_sbgemm._kernels import calibration
+from jax_sbgemm._kernels.calibration import COSTS, WGMMA_BYTE, WGMMA_RESULT
 from jax_sbgemm._kernels.common.layout import plain_layouts, swizzled
 from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, Problem, TileShape
 from jax_sbgemm._kernels.engines.warpgroup_engine import WarpgroupEngine
+from jax_sbgemm._kernels.product import cost
 from jax_sbgemm._kernels.product import tile_shapes as shapes
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 
@@ -49,10 +50,10 @@ class WarpgroupTiling(PipelinedTiling):
     def seconds(self, gpu: Gpu, rough: bool = False) -> float:
         """The threads do next to nothing: the tensor cores and the tiles' traffic set the time."""
         work, (m, n, k) = self.work(gpu, rough=True), self.tile.mnk
-        k_tile = math.hypot(m * n * k / gpu.rates.half, self.stage_bytes * calibration.WGMMA_BYTE)
-        finishing = m * n * calibration.WGMMA_RESULT / min(work.blocks, work.blocks_per_sm) ** 0.5
+        k_tile = math.hypot(m * n * k / gpu.rates.half, self.stage_bytes * WGMMA_BYTE)
+        finishing = m * n * WGMMA_RESULT / min(work.blocks, work.blocks_per_sm) ** 0.5
         busy = work.blocks * (work.k_tiles * k_tile + finishing)
-        return (calibration.COSTS.launch + math.hypot(work.memory, busy)) / gpu.clock
+        return (COSTS.launch + cost.overlap(COSTS.gpu_overlap, work.memory, busy)) / gpu.clock
 
     def least_seconds(self, gpu: Gpu) -> float:
         return self.seconds(gpu)
