@@ -61,18 +61,45 @@ def test_the_variants_reach_every_path():
     assert {plan.tile_rows > 1 for plan, _ in looked_up} == {True, False}
 
 
+def assert_right_with_sizes(variant, plan, sizes, gpu):
+    formula = variant.formula()
+    formula = formula.with_values([formula.a.value, formula.b.value, sizes])
+    ends = ends_of(sizes, formula.extent("#"))
+    assert_ragged(search.run_tiling(plan, formula, ends, gpu, lax.optimization_barrier), formula)
+
+
 def test_sums_whose_groups_end_around_the_stretches(native, monkeypatch):
     """Sets of sizes are cut on and beside each boundary, into groups just long and just short."""
     gpu, cut = machine.describe("cuda").gpu, Cut(stretches=5, size=20, longest_short=4)
     variant = RaggedVariant("int32", "v#k,v#n,v@->v@kn", "v60 #97 @14 k2 n3")
     sizes = np.random.default_rng(0).choice([0, 1, 3, 4, 4, 5, 5, 6, 15, 19, 20, 21, 41], (60, 14))
     sizes[:20] //= 3
-    formula = variant.formula()
-    formula = formula.with_values([formula.a.value, formula.b.value, ends_of(sizes, 97)])
     plan = variant.plan(gpu)
     monkeypatch.setattr(RaggedTiling, "sized_for", lambda self, *_: self.variant(cut=cut))
-    result = search.run_tiling(plan, formula, formula.sizes.value, gpu, lax.optimization_barrier)
-    assert_ragged(result, formula.with_values([formula.a.value, formula.b.value, sizes]))
+    assert_right_with_sizes(variant, plan, sizes, gpu)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "engine", "spec"),
+    [
+        ("float32", "fma", "#k,@kn->#n"),
+        ("complex64", "double", "#k,@kn->#n"),
+        ("bfloat16", "float", "#k,@kn->#n"),
+        ("int16", "limb", "#k,@kn->#n"),
+        ("float32", "double", "#k,#n->@kn"),
+    ],
+)
+def test_a_tile_with_each_number_of_rows(dtype, engine, spec, native):
+    """The pipelined kernel leaves out the steps, or the halves of the rows, that are empty."""
+    gpu, sizes = machine.describe("cuda").gpu, np.arange(34)
+    variant = RaggedVariant(dtype, spec, "#570 @34 k40 n24", kernel="pipelined", engine=engine)
+    plan = next(
+        x
+        for x in variant.plans(gpu)
+        if x.tile_rows == 32 and x.steps > x.k_slices
+        if x.engine.rows.share % (2 * max(x.engine.rows.run, 2)) == 0 or spec.endswith("@kn")
+    )
+    assert_right_with_sizes(variant, plan, sizes, gpu)
 
 
 @pytest.mark.parametrize(("tiles", "stretches"), [(1, 132), (8, 16), (100, 5), (150, 3), (999, 1)])
@@ -121,6 +148,17 @@ def test_no_array_is_larger_than_an_operand(f, index_count, gpu_compiler):
     assert largest_array(text) == 64 << 18
     calls = compiling.calls(text)
     assert [(x.is_ours, x.is_unsafe) for x in calls] == [(True, False)] * 4
+
+
+@pytest.mark.gpu_compiler
+def test_a_single_groups_other_rows_are_cleared_in_place(gpu_compiler):
+    arguments = *types("bfloat16", (512, 64), (1, 64, 96)), *types("int32", (1,))
+    text = gpu_compiler.compile(functools.partial(sb.ragged_dot, route="cublas"), *arguments)
+    assert [(x.is_ours, x.is_unsafe) for x in compiling.calls(text)] == [(True, False)]
+    whole_arrays = re.findall(
+        r"= bf16\[512,96\]\S* (fusion|copy|while)\(", text[text.index("ENTRY") :]
+    )
+    assert (whole_arrays, text.count(" scatter(")) == (["fusion"], 1)
 
 
 @pytest.mark.gpu_compiler

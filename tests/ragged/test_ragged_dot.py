@@ -158,6 +158,16 @@ def test_nan_stays_in_its_group(name, planned_for_gpu):
         assert_allclose(each, wanted.at[where].set(np.nan), atol=1e-12)
 
 
+@pytest.mark.parametrize("name", ["kernel", "cublas"])
+@pytest.mark.parametrize("size", [-1, 0, 31, ROWS, ROWS + 1])
+def test_the_rows_after_a_single_group_are_zero(size, name, native):
+    lhs, rhs = operands("float32")
+    f = functools.partial(sb.ragged_dot, group_sizes=np.array([size]), route=name)
+    assert_right(f(lhs, rhs[:1]), lhs, rhs[:1], [size])
+    expected = np.where(np.arange(ROWS)[:, None] < size, np.full(N, np.nan), 0)
+    assert_array_equal(f(lhs, np.full_like(rhs[:1], np.nan)), expected)
+
+
 def test_new_sizes_compile_nothing(dot):
     lhs, rhs = operands()
     compiled = jax.jit(dot).lower(lhs, rhs, SIZES).compile()
@@ -287,7 +297,13 @@ def large_experts(count, side, rows=1 << 16):
 
 @pytest.mark.parametrize(
     ("count", "side", "target", "expected"),
-    [(64, 128, "sm_90", "kernel"), (1, 4096, "sm_100", "cublas"), (64, 128, "cpu", "xla")],
+    [
+        (64, 128, "sm_90", "kernel"),
+        (1, 4096, "sm_90", "cublas"),
+        (2, 4096, "sm_90", "kernel"),
+        (2, 4096, "sm_100", "cublas"),
+        (64, 128, "cpu", "xla"),
+    ],
 )
 def test_what_auto_takes(count, side, target, expected):
     (plan,) = sb.explain(sb.ragged_dot, target)(*large_experts(count, side))

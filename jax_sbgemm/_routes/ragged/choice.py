@@ -1,5 +1,6 @@
 """Which route takes a ragged formula, and its value by that route."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -14,6 +15,8 @@ from jax_sbgemm._routes.choice import Choice
 from jax_sbgemm._routes.ragged import cublas, kernel, xla
 
 _APPLY = {"kernel": kernel.apply, "cublas": cublas.apply, "xla": xla.apply}
+# Of the kernel over cuBLAS, which loses less when the GPU reaches its power limit.
+_LEAST_LEAD = 1.1
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +46,8 @@ def choose(ragged: RaggedFormula, device: Device) -> Choice:
         refusals["cublas"] = refusals["cublas"] or cublas.objection(ragged, device.gpu)
         if not refusals["cublas"]:
             times["cublas"] = cublas.seconds(ragged, device.gpu)
-        route = min(times, key=times.__getitem__)
+        has_lead = _LEAST_LEAD * times["kernel"] < times.get("cublas", math.inf)
+        route = "kernel" if has_lead else "cublas"
         reason, otherwise, seconds = "estimated fastest", "estimated slower", times[route]
         refusals["xla"] = "it multiplies every row with every group, and spreads NaN among them"
     if route == "kernel" and device.gpu and ragged.has_work:

@@ -11,11 +11,18 @@ from jax import lax
 from jax_sbgemm._ir import Device, Gpu, Operand
 from jax_sbgemm._ir.geometry import orient
 from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
+from jax_sbgemm._kernels import calibration
 from jax_sbgemm._routes import cublas, dispatch
 from jax_sbgemm._routes.cublas.gemm import workspace_bytes
 from jax_sbgemm._routes.ragged import groups
 
 _MOST_UNROLLED = 4
+_CLEARING_PASSES = 0.25  # What finding no rows to clear takes, beside a pass over them.
+
+
+def _is_one_product(ragged: RaggedFormula) -> bool:
+    """Then only the rows after the group need another pass, and often there are none."""
+    return ragged.extent(GROUPS) == 1 and ragged.labels.startswith(ROWS)
 
 
 def refusal(ragged: RaggedFormula, device: Device) -> str:
@@ -36,8 +43,10 @@ def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:
     masked = (ragged.a, ragged.b) if ragged.sums_rows else (ragged.result,)
     count = ragged.extent(GROUPS)
     # Unrolled, XLA masks for all groups in one pass.
-    passes = count + 1 if count <= _MOST_UNROLLED else 2 * count
+    passes: float = count + 1 if count <= _MOST_UNROLLED else 2 * count
+    passes = _CLEARING_PASSES if _is_one_product(ragged) else passes
     masking = passes * sum(each.nbytes for each in masked) / gpu.bandwidth
+    masking += 2 * calibration.LIBRARY_LAUNCH  # With that of the groups' ends.
     return count * cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking
 
 
@@ -56,6 +65,8 @@ def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
         mask = Operand(groups.membership(starts[group], ends[group], ragged.extent(ROWS)), ROWS)
         factors = (factor(each, group, mask) for each in (ragged.a, ragged.b))
         product = dispatch.compute(dense.with_values(factors), device)
+        if _is_one_product(ragged):
+            return groups.cleared_from(product, ends[0])
         if not ragged.sums_rows:
             return groups.masked(Operand(product, ragged.labels), mask, otherwise=result).value
         return lax.dynamic_update_index_in_dim(result, product, group, ragged.labels.index(GROUPS))
