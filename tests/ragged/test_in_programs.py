@@ -151,14 +151,16 @@ def test_no_array_is_larger_than_an_operand(f, index_count, gpu_compiler):
 
 
 @pytest.mark.gpu_compiler
-def test_a_single_groups_other_rows_are_cleared_in_place(gpu_compiler):
-    arguments = *types("bfloat16", (512, 64), (1, 64, 96)), *types("int32", (1,))
+@pytest.mark.parametrize(
+    ("dtype", "scatters"), [("bfloat16", 1), ("complex64", 1), ("complex128", 0)]
+)
+def test_a_single_groups_other_rows_are_cleared_in_one_launch(dtype, scatters, gpu_compiler):
+    arguments = *types(dtype, (512, 64), (1, 64, 96)), *types("int32", (1,))
     text = gpu_compiler.compile(functools.partial(sb.ragged_dot, route="cublas"), *arguments)
     assert [(x.is_ours, x.is_unsafe) for x in compiling.calls(text)] == [(True, False)]
-    whole_arrays = re.findall(
-        r"= bf16\[512,96\]\S* (fusion|copy|while)\(", text[text.index("ENTRY") :]
-    )
-    assert (whole_arrays, text.count(" scatter(")) == (["fusion"], 1)
+    whole_arrays = re.findall(r"= \w+\[512,96\]\S* (fusion|copy)\(", text[text.index("ENTRY") :])
+    assert (whole_arrays, text.count(" scatter(")) == (["fusion"], scatters)
+    assert " while(" not in text
 
 
 @pytest.mark.gpu_compiler

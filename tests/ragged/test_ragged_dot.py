@@ -163,7 +163,9 @@ def test_nan_stays_in_its_group(name, planned_for_gpu):
 def test_the_rows_after_a_single_group_are_zero(size, name, native):
     lhs, rhs = operands("float32")
     f = functools.partial(sb.ragged_dot, group_sizes=np.array([size]), route=name)
-    assert_right(f(lhs, rhs[:1]), lhs, rhs[:1], [size])
+    with jax.numpy_dtype_promotion("strict"):
+        result = f(lhs, rhs[:1])
+    assert_right(result, lhs, rhs[:1], [size])
     expected = np.where(np.arange(ROWS)[:, None] < size, np.full(N, np.nan), 0)
     assert_array_equal(f(lhs, np.full_like(rhs[:1], np.nan)), expected)
 

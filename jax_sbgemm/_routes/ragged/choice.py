@@ -49,6 +49,8 @@ def choose(ragged: RaggedFormula, device: Device) -> Choice:
         has_lead = _LEAST_LEAD * times["kernel"] < times.get("cublas", math.inf)
         route = "kernel" if has_lead else "cublas"
         reason, otherwise, seconds = "estimated fastest", "estimated slower", times[route]
+        if seconds > times["kernel"]:
+            reason, otherwise = "estimated about as fast as the kernel", "it has no clear lead"
         refusals["xla"] = "it multiplies every row with every group, and spreads NaN among them"
     if route == "kernel" and device.gpu and ragged.has_work:
         reason += f": {kernel.best_tiling(ragged, device.gpu)}"

@@ -21,8 +21,9 @@ _CLEARING_PASSES = 0.25  # What finding no rows to clear takes, beside a pass ov
 
 
 def _is_one_product(ragged: RaggedFormula) -> bool:
-    """Then only the rows after the group need another pass, and often there are none."""
-    return ragged.extent(GROUPS) == 1 and ragged.labels.startswith(ROWS)
+    """Then only the rows after the group need clearing. XLA would scatter c128 in a loop."""
+    can_scatter = ragged.labels.startswith(ROWS) and ragged.dtype.itemsize <= 8
+    return ragged.extent(GROUPS) == 1 and can_scatter
 
 
 def refusal(ragged: RaggedFormula, device: Device) -> str:
@@ -40,12 +41,12 @@ def objection(ragged: RaggedFormula, gpu: Gpu) -> str:
 
 
 def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:
-    masked = (ragged.a, ragged.b) if ragged.sums_rows else (ragged.result,)
+    """Of one that has no objection."""
     count = ragged.extent(GROUPS)
     # Unrolled, XLA masks for all groups in one pass.
     passes: float = count + 1 if count <= _MOST_UNROLLED else 2 * count
     passes = _CLEARING_PASSES if _is_one_product(ragged) else passes
-    masking = passes * sum(each.nbytes for each in masked) / gpu.bandwidth
+    masking = passes * ragged.result.nbytes / gpu.bandwidth
     masking += 2 * calibration.LIBRARY_LAUNCH  # With that of the groups' ends.
     return count * cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking
 

@@ -50,7 +50,7 @@ def masked(operand: Operand, mask: Operand, otherwise: jax.Array | None = None) 
 
 def cleared_from(array: jax.Array, first: jax.Array) -> jax.Array:
     """With zeros from that row on. A scatter writes them in place, and reads no other row."""
-    rows = first + jnp.arange(len(array), dtype=np.int64)
+    rows = first.astype(np.int64) + jnp.arange(len(array), dtype=np.int64)
     return array.at[rows].set(0, mode="drop", indices_are_sorted=True, unique_indices=True)
 
 
