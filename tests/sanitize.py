@@ -13,7 +13,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import conftest  # noqa: F401 (Sets the path, and JAX's options.)
 import jax
 import numpy as np
-from ragged_variants import RAGGED
+from ragged_variants import RAGGED, RaggedVariant
 from region_variants import REGION_VARIANTS
 from variants import PAIRS, SLICED, VARIANTS, assert_formula
 
@@ -22,6 +22,7 @@ from jax_sbgemm._cuda import runtime
 from jax_sbgemm._cuda.driver import describe_gpu
 from jax_sbgemm._kernels import compiler, family_of
 from jax_sbgemm._kernels import plan as any_plan
+from jax_sbgemm._kernels.ragged import clear as ragged_clear
 from jax_sbgemm._kernels.ragged import search as ragged_search
 from jax_sbgemm._kernels.ragged import total as ragged_total
 from jax_sbgemm._kernels.region import plan as region_plan
@@ -50,11 +51,18 @@ def call_by_driver(stub, launch_with, operands, gpu):
     return results
 
 
+def check_clearing(gpu):
+    formula = RaggedVariant("float16", "#k,@kn->#n", "#9001 @1 k1 n37").formula().with_types()
+    product, ends = np.ones(*formula.result.value), np.array([5], np.int32)
+    cleared = ragged_clear.clear_other_rows(formula, product, ends, gpu)
+    np.testing.assert_array_equal(cleared, product * (np.arange(len(product)) < 5)[:, None])
+
+
 def main():
     gpu, variants = describe_gpu(0), VARIANTS + PAIRS + SLICED
     driver.call("cuCtxSetCurrent", driver.make("cuDevicePrimaryCtxRetain", 0))
     any_plan.call_kernel = region_plan.call_kernel = call_by_driver
-    ragged_search.call_kernel = ragged_total.call_kernel = call_by_driver
+    ragged_clear.call_kernel = ragged_search.call_kernel = ragged_total.call_kernel = call_by_driver
     plans = [variant.plan(gpu) for variant in variants]
     regions = [variant.rewritten(gpu) for variant in REGION_VARIANTS]
     ragged_plans = [variant.plan(gpu) for variant in RAGGED]
@@ -69,6 +77,7 @@ def main():
             assert_formula(result, formula)
     for variant, plan in zip(RAGGED, ragged_plans, strict=True):
         variant.assert_right(variant.run(plan, gpu, jit=lambda f: f))
+    check_clearing(gpu)
     region.region_p.def_impl(lambda *xs, placements, **params: region.compute(*xs, **params))
     for variant, (jaxpr, _) in zip(REGION_VARIANTS, regions, strict=True):
         variant.assert_right(jax.core.eval_jaxpr(jaxpr, [], *variant.arguments()))

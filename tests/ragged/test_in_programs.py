@@ -151,16 +151,17 @@ def test_no_array_is_larger_than_an_operand(f, index_count, gpu_compiler):
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize(
-    ("dtype", "scatters"), [("bfloat16", 1), ("complex64", 1), ("complex128", 0)]
-)
-def test_a_single_groups_other_rows_are_cleared_in_one_launch(dtype, scatters, gpu_compiler):
-    arguments = *types(dtype, (512, 64), (1, 64, 96)), *types("int32", (1,))
-    text = gpu_compiler.compile(functools.partial(sb.ragged_dot, route="cublas"), *arguments)
-    assert [(x.is_ours, x.is_unsafe) for x in compiling.calls(text)] == [(True, False)]
-    whole_arrays = re.findall(r"= \w+\[512,96\]\S* (fusion|copy)\(", text[text.index("ENTRY") :])
-    assert (whole_arrays, text.count(" scatter(")) == (["fusion"], scatters)
-    assert " while(" not in text
+@pytest.mark.parametrize("is_update", [False, True])
+def test_a_single_groups_other_rows_are_cleared_in_place(is_update, gpu_compiler):
+    def f(x, w, sizes):
+        product = sb.ragged_dot(x[1:] if is_update else x, w, sizes, route="cublas")
+        return x.at[:-1].set(product) if is_update else product
+
+    arguments = *types("bfloat16", (512, 64), (1, 64, 64)), *types("int32", (1,))
+    text = gpu_compiler.compile(f, *arguments)
+    assert [(x.is_ours, x.is_unsafe) for x in compiling.calls(text)] == [(True, False)] * 2
+    passes = re.findall(r"= bf16\[51\d,64\]\S* (?:fusion|copy)\(", text[text.index("ENTRY") :])
+    assert is_update or not passes
 
 
 @pytest.mark.gpu_compiler

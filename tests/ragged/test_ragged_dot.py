@@ -1,6 +1,7 @@
 """`ragged_dot`'s values and transformations, on every route."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ragged_variants import ends_of, uneven_sizes
 
 import jax_sbgemm as sb
-from jax_sbgemm._ir import Operand
+from jax_sbgemm._ir import Device, Operand
 from jax_sbgemm._ir.ragged import RaggedFormula
+from jax_sbgemm._routes import machine
 from jax_sbgemm._routes.ragged import groups
 
 ROWS, GROUPS, K, N = 40, 5, 6, 7
@@ -158,16 +160,33 @@ def test_nan_stays_in_its_group(name, planned_for_gpu):
         assert_allclose(each, wanted.at[where].set(np.nan), atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["kernel", "cublas"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("kernel", "float32"), ("cublas", "float16"), ("cublas", "complex128")]
+)
 @pytest.mark.parametrize("size", [-1, 0, 31, ROWS, ROWS + 1])
-def test_the_rows_after_a_single_group_are_zero(size, name, native):
-    lhs, rhs = operands("float32")
+def test_the_rows_after_a_single_group_are_zero(size, name, dtype, native):
+    lhs, rhs = operands(dtype)
     f = functools.partial(sb.ragged_dot, group_sizes=np.array([size]), route=name)
     with jax.numpy_dtype_promotion("strict"):
         result = f(lhs, rhs[:1])
     assert_right(result, lhs, rhs[:1], [size])
     expected = np.where(np.arange(ROWS)[:, None] < size, np.full(N, np.nan), 0)
     assert_array_equal(f(lhs, np.full_like(rhs[:1], np.nan)), expected)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (1, None), (None, 0), (2, 3)], ids=str)
+def test_a_single_group_under_vmap(axes, native, monkeypatch):
+    """With few blocks, so that each thread clears several elements."""
+    gpu = replace(machine.describe("cuda").gpu, sm_count=1)
+    monkeypatch.setattr(machine, "describe", lambda name: Device(name, gpu))
+    lhs, rhs, sizes = oracle.random((300, K), "float64"), operands()[1][:1], np.array([7])
+    arguments = [
+        x if axis is None else np.stack([x, 2 * x], axis)
+        for x, axis in zip((lhs, rhs), axes, strict=True)
+    ]
+    ours = jax.vmap(functools.partial(sb.ragged_dot, group_sizes=sizes, route="cublas"), axes)
+    expected = jax.vmap(lambda x, w: (x @ w[0]).at[7:].set(0), axes)(*map(jnp.asarray, arguments))
+    assert_trees_close(ours(*arguments), expected)
 
 
 def test_new_sizes_compile_nothing(dot):

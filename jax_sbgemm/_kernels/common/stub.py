@@ -16,6 +16,14 @@ def source(tilings: Sequence[Tiling], *lines: str) -> str:
     return "\n".join([include("layout"), arguments, *lines, ""])
 
 
+def without_tiles(header: str, axes: int, dtypes: dict[str, np.dtype], *own: str) -> str:
+    """The whole stub of a kernel that reads its buffers where they lie. `dtypes` are by role."""
+    buffers = (plain_operand(*each, number, [0]) for number, each in enumerate(dtypes.items()))
+    arguments = f"using Arguments = ArgumentsFor<{axes}, {len(dtypes)}>;"
+    plan = ["namespace plan {", *own, *buffers, "}"]
+    return "\n".join([include("layout"), arguments, *plan, include(header), ""])
+
+
 def include(header: str) -> str:
     return f'#include "{header}.cuh"'
 

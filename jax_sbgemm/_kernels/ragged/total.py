@@ -18,18 +18,9 @@ _OWN_AXES = 7  # Those of `TotalAxis`.
 def source(ragged: RaggedFormula) -> str:
     axes = _OWN_AXES + ragged.labels.index(GROUPS)
     dtypes = {"Unfinished": ragged.dtype, "Partials": ragged.accumulator, ENDS: INDEX}
-    buffers = enumerate((dtypes | {"D": ragged.dtype}).items())
-    lines = [
-        stub.include("layout"),
-        f"using Arguments = ArgumentsFor<{axes}, 4>;",
-        "namespace plan {",
-        stub.accumulator(ragged.accumulator),
-        *stub.constants("int", axis_count=axes, threads=_THREADS),
-        *(stub.plain_operand(role, dtype, number, [0]) for number, (role, dtype) in buffers),
-        "}",
-        stub.include("total"),
-    ]
-    return "\n".join([*lines, ""])
+    constants = stub.constants("int", axis_count=axes, threads=_THREADS)
+    own = stub.accumulator(ragged.accumulator), *constants
+    return stub.without_tiles("total", axes, dtypes | {"D": ragged.dtype}, *own)
 
 
 def add_partials(ragged: RaggedFormula, cut: Cut, operands: list[jax.Array], gpu: Gpu) -> jax.Array:

@@ -45,7 +45,7 @@ def choose(ragged: RaggedFormula, device: Device) -> Choice:
         times = {"kernel": kernel.seconds(ragged, device.gpu)}
         refusals["cublas"] = refusals["cublas"] or cublas.objection(ragged, device.gpu)
         if not refusals["cublas"]:
-            times["cublas"] = cublas.seconds(ragged, device.gpu)
+            times["cublas"] = cublas.seconds(ragged, device)
         has_lead = _LEAST_LEAD * times["kernel"] < times.get("cublas", math.inf)
         route = "kernel" if has_lead else "cublas"
         reason, otherwise, seconds = "estimated fastest", "estimated slower", times[route]

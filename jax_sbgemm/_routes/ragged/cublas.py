@@ -12,18 +12,19 @@ from jax_sbgemm._ir import Device, Gpu, Operand
 from jax_sbgemm._ir.geometry import orient
 from jax_sbgemm._ir.ragged import GROUPS, ROWS, RaggedFormula
 from jax_sbgemm._kernels import calibration
+from jax_sbgemm._kernels.ragged.clear import clear_other_rows
 from jax_sbgemm._routes import cublas, dispatch
+from jax_sbgemm._routes.aliasing import guard_result
 from jax_sbgemm._routes.cublas.gemm import workspace_bytes
-from jax_sbgemm._routes.ragged import groups
+from jax_sbgemm._routes.ragged import groups, kernel
 
 _MOST_UNROLLED = 4
-_CLEARING_PASSES = 0.25  # What finding no rows to clear takes, beside a pass over them.
 
 
-def _is_one_product(ragged: RaggedFormula) -> bool:
-    """Then only the rows after the group need clearing. XLA would scatter c128 in a loop."""
-    can_scatter = ragged.labels.startswith(ROWS) and ragged.dtype.itemsize <= 8
-    return ragged.extent(GROUPS) == 1 and can_scatter
+def _is_one_product(ragged: RaggedFormula, device: Device) -> bool:
+    """Then a small kernel can clear the rows after the group, and no pass masks the others."""
+    is_plain = ragged.extent(GROUPS) == 1 and ragged.labels.startswith(ROWS)
+    return is_plain and not kernel.refusal(ragged.with_types(), device)
 
 
 def refusal(ragged: RaggedFormula, device: Device) -> str:
@@ -40,15 +41,16 @@ def objection(ragged: RaggedFormula, gpu: Gpu) -> str:
     return "it would store more than the operands' size" * (extra > operands)
 
 
-def seconds(ragged: RaggedFormula, gpu: Gpu) -> float:
+def seconds(ragged: RaggedFormula, device: Device) -> float:
     """Of one that has no objection."""
-    count = ragged.extent(GROUPS)
+    gpu, count = device.gpu, ragged.extent(GROUPS)
+    assert gpu
     # Unrolled, XLA masks for all groups in one pass.
-    passes: float = count + 1 if count <= _MOST_UNROLLED else 2 * count
-    passes = _CLEARING_PASSES if _is_one_product(ragged) else passes
-    masking = passes * ragged.result.nbytes / gpu.bandwidth
-    masking += 2 * calibration.LIBRARY_LAUNCH  # With that of the groups' ends.
-    return count * cublas.ROUTE.seconds(orient(ragged.dense), gpu) + masking
+    passes = count + 1 if count <= _MOST_UNROLLED else 2 * count
+    masked = 0 if _is_one_product(ragged, device) else passes * ragged.result.nbytes
+    launches = 2 * calibration.LIBRARY_LAUNCH  # To find the ends, and to apply them.
+    products = count * cublas.ROUTE.seconds(orient(ragged.dense), gpu)
+    return products + masked / gpu.bandwidth + launches
 
 
 def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
@@ -66,8 +68,9 @@ def apply(ragged: RaggedFormula, device: Device) -> jax.Array:
         mask = Operand(groups.membership(starts[group], ends[group], ragged.extent(ROWS)), ROWS)
         factors = (factor(each, group, mask) for each in (ragged.a, ragged.b))
         product = dispatch.compute(dense.with_values(factors), device)
-        if _is_one_product(ragged):
-            return groups.cleared_from(product, ends[0])
+        if device.gpu and _is_one_product(ragged, device):
+            cleared = clear_other_rows(ragged.with_types(), product, ends, device.gpu)
+            return guard_result(cleared, device)
         if not ragged.sums_rows:
             return groups.masked(Operand(product, ragged.labels), mask, otherwise=result).value
         return lax.dynamic_update_index_in_dim(result, product, group, ragged.labels.index(GROUPS))

@@ -48,11 +48,5 @@ def masked(operand: Operand, mask: Operand, otherwise: jax.Array | None = None) 
     return Operand(jnp.where(kept, value, other), labels)
 
 
-def cleared_from(array: jax.Array, first: jax.Array) -> jax.Array:
-    """With zeros from that row on. A scatter writes them in place, and reads no other row."""
-    rows = first.astype(np.int64) + jnp.arange(len(array), dtype=np.int64)
-    return array.at[rows].set(0, mode="drop", indices_are_sorted=True, unique_indices=True)
-
-
 def arranged(operand: Operand, order: str) -> jax.Array:
     return elementwise.align(operand.value, operand.labels, within(order, operand.labels))
