@@ -2,13 +2,15 @@
 
 Its types are one problem's. They keep their rank, with a size of 1 for each batch axis, so the
 axes in an op's attributes are those of JAX's equation. `ops.py` has a record for each kind of op,
-but for these four:
+but for these five:
 
     load    Reads the problem's part of input `array`. In a loop, an operand picks a step's slice.
     store   Writes output `array` likewise. If it `adds`, it adds to a sum over the batch.
     for     Runs its block `length` times. The block sees only its arguments: the step's number
             and the op's operands. Its results replace the last operands in the next step.
-    switch  Gives the result of the block that its operand picks. Its blocks see earlier values.
+    while   Has a test and a step, which both take its operands. A problem takes steps until its
+            test fails. If the loop `is_uniform`, that is at the same time for all problems.
+    switch  Gives the results of the block that its operand picks. Its blocks see earlier values.
 """
 
 import math
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple
 from jax_sbgemm._ir import ArrayType
 
 CHUNK_BYTES = 16  # What one instruction moves at most.
+CONTROL_FLOW = ("for", "while", "switch")
 
 # For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
 Placement = tuple[int | None, ...]

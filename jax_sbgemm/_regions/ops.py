@@ -11,7 +11,7 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._regions.form import axes
 from jax_sbgemm._regions.form.axes import Operation, Rule
-from jax_sbgemm._regions.ir import Block, Op, Var
+from jax_sbgemm._regions.ir import CONTROL_FLOW, Block, Op, Var
 from jax_sbgemm._regions.lower import (
     cholesky,
     elementwise,
@@ -140,12 +140,12 @@ def is_view(kind: str) -> bool:
 
 
 def is_heavy(kind: str) -> bool:
-    """Says whether XLA would run it apart from its neighbours: a product, a solve or a loop."""
-    return kind == "for" or (kind in OPS and bool(OPS[kind].terms))
+    """Says whether XLA would run it apart from its neighbours: products, solves, control flow."""
+    return kind in CONTROL_FLOW or (kind in OPS and bool(OPS[kind].terms))
 
 
 def is_factorization(kind: str) -> bool:
-    return is_heavy(kind) and kind not in ("for", "product")
+    return is_heavy(kind) and kind not in (*CONTROL_FLOW, "product")
 
 
 def count_terms(block: Block, constants: set[Var] | None = None) -> float:

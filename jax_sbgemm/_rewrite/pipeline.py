@@ -14,7 +14,7 @@ from jax_sbgemm._jaxprs.dataflow import Place
 from jax_sbgemm._jaxprs.flattening import flatten, has_products
 from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
 from jax_sbgemm._primitive import ragged
-from jax_sbgemm._regions.form import finding
+from jax_sbgemm._regions.form import finding, whiles
 from jax_sbgemm._regions.form.choice import Found, Search
 from jax_sbgemm._rewrite.planning import DeviceOf, Product, plan_tagged_products
 from jax_sbgemm._rewrite.ragged import replacing
@@ -73,7 +73,8 @@ class Pipeline:
         if (count := len(flatten(jaxpr).eqns)) > MOST_EQUATIONS:
             reason = f"a function has {count:,} operations, and the limit is {MOST_EQUATIONS:,}"
             return replace(decisions, obstacle=reason)
-        for run in self._simplify, self._ragged, self._regions, self._products, self._loops:
+        passes = self._simplify, self._ragged, self._whiles, self._regions, self._products
+        for run in (*passes, self._loops):
             decisions = run(decisions)
         return decisions
 
@@ -92,16 +93,14 @@ class Pipeline:
         calls = tuple(each for each in jaxpr.eqns if id(each) not in old)
         return replace(decisions, jaxpr=jaxpr, ragged=calls, has_calls=jaxpr is not given)
 
+    def _whiles(self, decisions: Decisions) -> Decisions:
+        search = self._search(decisions.jaxpr)
+        jaxpr = search and whiles.rearrange(decisions.jaxpr, decisions.place, search)
+        return replace(decisions, jaxpr=jaxpr, has_calls=True) if jaxpr else decisions
+
     def _regions(self, decisions: Decisions) -> Decisions:
-        if not finding.may_have_regions(given := decisions.jaxpr):
+        if not (search := self._search(given := decisions.jaxpr)):
             return decisions
-        if not (gpu := finding.usable_gpu(self._target.device())):
-            return decisions
-
-        def in_loop(body: core.Jaxpr) -> list[Found]:
-            return [*self.plan(body, Place.LOOP).regions.values()]
-
-        search = Search(gpu, self._target.is_split, self._broken, in_loop)
         jaxpr, regions, refusals = finding.with_regions(given, decisions.place, search)
         has_calls = decisions.has_calls or jaxpr is not given
         return replace(
@@ -116,6 +115,15 @@ class Pipeline:
         loops = (x for x in decisions.jaxpr.eqns if x.primitive in (lax.while_p, lax.scan_p))
         bodies = (self.plan(jaxprs.body(each).jaxpr, Place.LOOP) for each in loops)
         return replace(decisions, loops=tuple(bodies))
+
+    def _search(self, jaxpr: core.Jaxpr) -> Search | None:
+        """Returns None if the jaxpr cannot have regions."""
+
+        def in_loop(body: core.Jaxpr) -> list[Found]:
+            return [*self.plan(body, Place.LOOP).regions.values()]
+
+        gpu = finding.may_have_regions(jaxpr) and finding.usable_gpu(self._target.device())
+        return Search(gpu, self._target.is_split, self._broken, in_loop) if gpu else None
 
 
 def plan_for(gpu: Gpu, program: core.Jaxpr) -> Decisions:

@@ -79,6 +79,7 @@ FORMS = {
     Opcode.HIGH_RECIPROCAL: Form("op::high_reciprocal({})", 2),
     Opcode.LOW_RECIPROCAL: Form("op::low_reciprocal({}, {})", 5),
     Opcode.TIMES_RECIPROCAL: Form("op::times_reciprocal({}, {}, {})", 2),
+    Opcode.TABLE: Form("from_table<{T}, {bits}>({})", 3, False),
     Opcode.SCALE: Form("{} * {i[0]}"),
     Opcode.ALIGNED_BASE: Form("as_base<{i[0]}>({})", 0),
     Opcode.CLAMP_INDEX: Form("op::clamp_index({}, {i[0]})", 2, False),
@@ -105,6 +106,7 @@ FORMS = {
     Opcode.BARRIER: Form("synchronize_block()"),
     Opcode.VOTE: Form("synchronize_block_or({})"),
     Opcode.LOOP: Form("", 3),  # stub.py spells it.
+    Opcode.BREAK_UNLESS: Form("if (!{}) break"),
     Opcode.VARIABLE: Form("{}", 0),
     Opcode.READ: Form("{}", 0),
     Opcode.ASSIGN: Form("{} = {}", 0),

@@ -63,6 +63,14 @@ INLINE int look_up(int lane) {
   return entries[lane];
 }
 
+// A complex entry takes two numbers.
+template <class T, u64... Bits>
+INLINE T from_table(int at) {
+  static constexpr u64 bits[] = {Bits...};
+  if constexpr (is_complex<T>) return op::from_bits<T>(bits[2 * at], bits[2 * at + 1]);
+  return op::from_bits<T>(bits[at]);
+}
+
 // A block's problems, one for each team of `Lanes` threads.
 template <int Lanes, int Threads>
 struct Group {

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._ir import dtypes
-from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._regions.cuda.instructions import render
-from jax_sbgemm._regions.ir import Access, Digit, Region
+from jax_sbgemm._regions.cuda.ports import declare_array
+from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, walk
 from jax_sbgemm._regions.scalar.opcodes import PREDICATED, WITHOUT_VALUE, Opcode
 
@@ -45,7 +45,7 @@ def write_stub(
     buffers = [*program.inputs, *program.outputs, *program.sums]
     names = {x: f"{'In' if x in program.inputs else 'Out'}{x.number}" for x in buffers}
     arrays = (
-        _array(names[buffer], nth, access, buffer, offsets[buffer], is_at_floor)
+        declare_array(names[buffer], nth, access, buffer, offsets[buffer], is_at_floor)
         for nth, (access, buffer) in enumerate(zip(accesses, buffers, strict=True))
     )
     # A loop copies the slices of its stacks itself.
@@ -73,33 +73,6 @@ def write_stub(
         body = _SUMMING.format(clears=clears, body=body, totals=totals)
     parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
     return MAY_SPILL + _KERNEL.format(buffers=len(accesses), **parts, **numbers)
-
-
-def _array(
-    name: str, nth: int, access: Access, buffer: Buffer, offset: int, is_at_floor: bool
-) -> str:
-    # Padding cuts a copy into more requests to L2. The L1 cache joins them, but that takes the SM's
-    # time, which only a kernel at its floor has to spare.
-    piece = (buffer.row if buffer.pitch > buffer.row else buffer.size) * buffer.dtype.itemsize
-    is_cached = not buffer.stride or (
-        is_at_floor and buffer.stride > access.size and piece < LINE_BYTES
-    )
-    if access.strides:
-        problem, element, start = access.strides
-        strides = f"Strided<{start}, {_digits(problem)}, {_digits(element)}>"
-    else:
-        strides = "Common" if access.is_shared and buffer.stride else "Packed"
-    return (
-        f"struct {name} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
-        f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
-        f".offset = {offset}, .size = {access.size}, .row = {buffer.row}, "
-        f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {access.total}, "
-        f".chunk = {access.chunk}, .is_cached = {int(is_cached)}}}; }};"
-    )
-
-
-def _digits(digits: Sequence[Digit]) -> str:
-    return f"Digits<{', '.join('Digit<{}, {}, {}>'.format(*each) for each in digits)}>"
 
 
 def _statements(block: Sequence[Scalar], names: Mapping[Scalar, str]) -> Iterator[str]:

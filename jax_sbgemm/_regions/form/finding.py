@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, tags
+from jax_sbgemm._compat import tags
 from jax_sbgemm._ir import Device, Gpu
 from jax_sbgemm._jaxprs import faults
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
-from jax_sbgemm._jaxprs.dataflow import Place, count_bytes, without_dead_equations
+from jax_sbgemm._jaxprs.dataflow import Place, without_dead_equations
 from jax_sbgemm._kernels.calibration import SLOWEST_SCAN_STEP
-from jax_sbgemm._regions.form import alternative, opening, starts, whiles
+from jax_sbgemm._regions.form import alternative, opening, starts
 from jax_sbgemm._regions.form.choice import Found, Search, choose
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
@@ -39,9 +39,7 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
     """Says quickly, and without a GPU, whether a search could find any."""
 
     def may_start_one(equation: Any) -> bool:
-        if jaxprs.is_plain_while(equation):
-            return may_have_regions(jaxprs.body(equation).jaxpr)
-        is_taken = equation.primitive.name in PRIMITIVES or jaxprs.is_plain_scan(equation)
+        is_taken = equation.primitive.name in (*PRIMITIVES, "scan", "while", "cond")
         return is_taken and ends_kernel(equation)
 
     equations = opening.flatten_for_kernel(jaxpr).eqns
@@ -50,17 +48,7 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
 
 def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     gpu = search.gpu
-
-    def step_seconds(body: core.Jaxpr) -> float | None:
-        """Returns the time of its regions, and of reading its arguments once more."""
-        if not may_have_regions(body) or not (found := search.in_loop(body)):
-            return None
-        reading = sum(map(count_bytes, body.invars)) / gpu.bandwidth
-        return reading + sum(x.plan.seconds(x.problems, gpu) for x in found)
-
     flat = opening.simplified(jaxpr)
-    if not search.is_split and (rotated := whiles.rotate(flat, step_seconds, place is Place.LOOP)):
-        jaxpr = flat = rotated
     graph, found, refusals = Graph(flat), dict[int, Found](), dict[core.Var, str]()
     if place is Place.LOOP and _waits_for_launches(graph, gpu):
         return Partition(jaxpr, {}, {})

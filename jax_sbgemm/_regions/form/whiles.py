@@ -4,7 +4,7 @@ The host waits for the test in every step, so each launch counts. Under `vmap` t
 for each problem. JAX would work that out twice a step, and select the whole carry by it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +13,27 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, spmd
-from jax_sbgemm._jaxprs.dataflow import Dataflow, without_dead_equations
+from jax_sbgemm._jaxprs.dataflow import Dataflow, Place, count_bytes, without_dead_equations
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
 from jax_sbgemm._kernels.calibration import HOST_WAIT
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening
+from jax_sbgemm._regions.form.choice import Search
 
 
-def rotate(
-    flat: core.Jaxpr, seconds_of: Callable[[core.Jaxpr], float | None], is_in_loop: bool
-) -> core.Jaxpr | None:
+def rearrange(jaxpr: core.Jaxpr, place: Place, search: Search) -> core.Jaxpr | None:
     """Rotates the loops whose steps then have regions. Returns None if there are none."""
+
+    def seconds_of(body: core.Jaxpr) -> float | None:
+        """Returns the time of its regions, and of reading its arguments once more."""
+        if not (found := search.in_loop(body)):
+            return None
+        reading = sum(map(count_bytes, body.invars)) / search.gpu.bandwidth
+        return reading + sum(x.plan.seconds(x.problems, search.gpu) for x in found)
+
+    if search.is_split or not any(map(jaxprs.is_plain_while, opening.flatten(jaxpr).eqns)):
+        return None
+    flat, is_in_loop = opening.simplified(jaxpr), place is Place.LOOP
     dataflow, equations, is_changed = Dataflow(flat), list[core.JaxprEqn](), False
     for each in flat.eqns:
         own = _rotated(each, dataflow) if _waits_for_arrays(each) else None

@@ -14,18 +14,18 @@ Opcode = StrEnum(
     "CONSTANT CONVERT SELECT BOTH EITHER FMA FMS FMS_IF "
     # The steps of a division by a pivot.
     "MULTIPLIER_FOR HIGH_RECIPROCAL LOW_RECIPROCAL TIMES_RECIPROCAL "
-    # Indices and orderings.
-    "SCALE ALIGNED_BASE CLAMP_INDEX IS_WITHIN IS_BETWEEN SWAPPED "
+    # Indices and orderings. TABLE picks among constants, whose bits are its immediates.
+    "TABLE SCALE ALIGNED_BASE CLAMP_INDEX IS_WITHIN IS_BETWEEN SWAPPED "
     "IS_POSITIVE_OR_NAN IS_BEYOND SORTS_BEFORE PIVOT_KEY PIVOT_WINS "
     # What differs from lane to lane, or passes between lanes.
     "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE FIRST_LANE FIND_PIVOT MMA ELEMENT "
     # A team's buffers. COPY_IN and COPY_OUT move one step's slice of a stacked array.
     "LOAD STORE COPY_IN COPY_OUT BARRIER VOTE "
     # A loop's value is its counter. It carries variables, which its block reads and assigns.
-    "LOOP VARIABLE READ ASSIGN",
+    "LOOP BREAK_UNLESS VARIABLE READ ASSIGN",
 )
 
 READS, WRITES = {Opcode.LOAD, Opcode.COPY_OUT}, {Opcode.STORE, Opcode.COPY_IN}
-WITHOUT_VALUE = {Opcode.STORE, Opcode.COPY_IN, Opcode.COPY_OUT, Opcode.BARRIER, Opcode.ASSIGN}
+WITHOUT_VALUE = {*WRITES, Opcode.COPY_OUT, Opcode.BARRIER, Opcode.ASSIGN, Opcode.BREAK_UNLESS}
 # These do nothing unless their first operand is true. FMS_IF then gives its second.
 PREDICATED = {Opcode.STORE, Opcode.FMS_IF}
