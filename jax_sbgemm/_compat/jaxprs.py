@@ -94,6 +94,12 @@ def is_plain_while(equation: Any) -> bool:
     return not (equation.effects or equation.params["cond_jaxpr"].consts or body(equation).consts)
 
 
+def is_plain_cond(equation: Any) -> bool:
+    if equation.primitive is not jax.lax.cond_p or not is_plain(equation, ["branches"]):
+        return False
+    return not (equation.effects or any(each.consts for each in equation.params["branches"]))
+
+
 def is_undefined_scalar(equation: Any) -> bool:
     """What a scan's stacks in device memory are filled with."""
     is_empty = equation.primitive.name == "empty2"
@@ -107,6 +113,12 @@ def body(call: Any) -> Any:
 
 def with_body(call: Any, closed: Any) -> Any:
     return call.replace(params=call.params | {_BODY[call.primitive.name]: closed})
+
+
+def rebuilt(source: Any, arguments: Any, equations: Any, results: Any) -> Any:
+    """Returns a jaxpr that comes from the same function, but has another signature."""
+    names = source.debug_info.with_unknown_names()
+    return source.replace(invars=arguments, eqns=equations, outvars=results, debug_info=names)
 
 
 def with_equations(jaxpr: Any, equations: Sequence[Any], results: Sequence[Any]) -> Any:

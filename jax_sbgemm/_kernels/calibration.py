@@ -117,6 +117,7 @@ SORT_LAUNCHES, SORT_ROW = 5e-5, 3e-11  # XLA's sort of indices, and the search f
 KERNEL_CALL = 5.5e-7  # What our call takes in a program, beyond a bare launch.
 CUBLAS_CALL = 8e-6  # What the host spends more on our call than on XLA's own.
 SOLVER_CALL = 1e-5  # JAX's call of a factorization or a triangular solve, with its copies.
+USUAL_STEPS = 6  # What is assumed of a while loop.
 # What XLA takes over a brief step of a scan. Any change to the step can tip it either way.
 FASTEST_SCAN_STEP, SLOWEST_SCAN_STEP = 6e-6, 25e-6
 
@@ -149,4 +150,4 @@ TERMS_OF_A_WARP_SUM = 90  # A sum across a warp takes as long as this many more 
 FUSED_TRAFFIC, LIBRARY_TRAFFIC = 1.15, 1.04
 SOLVER_TRAFFIC = 2, 5  # For one matrix, and for a batch of them.
 XLA_OVER_FUSED = 1.2
-L2_OVER_MEMORY = 1.7  # In bandwidth.
+L2_OVER_MEMORY, L2_BYTES = 1.7, 50e6  # The first is in bandwidth.

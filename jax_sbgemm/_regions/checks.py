@@ -60,7 +60,7 @@ def verify(region: Region) -> None:
             if fault := _fault(op, visible, region):
                 raise ValueError(f"{op.kind} {fault}")
             for inner in op.blocks:
-                check(inner, set() if op.kind == "for" else visible)
+                check(inner, visible if op.kind == "switch" else set())
             visible.update(op.results)
         if not visible.issuperset(block.results):
             raise ValueError("a block yields a value that is not defined there")
@@ -86,10 +86,12 @@ def _fault(op: Op, visible: set[Var], region: Region) -> str:
             "" if (value.type, bool(step)) == (access.type, access.steps > 0) else "fits no array"
         )
     results = _types(op.results)
-    if any(_types(each.results) != results for each in op.blocks):
+    if any(_types(each.results) != results for each in op.blocks[op.kind == "while" :]):
         return "has a block that yields other types"
-    if op.kind == "for":
-        taken = _types(op.blocks[0].arguments[1:])
+    if op.kind == "while" and any(each.type.dtype != bool for each in op.blocks[0].results):
+        return "has a test that yields no flags"
+    if op.kind in ("for", "while"):
+        taken = _types(op.blocks[-1].arguments[op.kind == "for" :])
         fits = taken == _types(op.operands) and taken[len(taken) - len(results) :] == results
         return "" if fits else "carries other types than its block takes"
     return "" if op.kind == "switch" or op.kind in OPS else "is no kind of op"

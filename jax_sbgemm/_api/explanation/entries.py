@@ -124,7 +124,7 @@ def of_region(found: Found, number: int, jaxpr: core.Jaxpr, gpu: Gpu) -> Entry:
     text = f"Region {number}, of {found.problems:,} problems, holds {held}. It ends at {ends}."
 
     heavy = [x.equation for x in members if is_heavy(x.operation.kind) and not x.operation.body]
-    scans = [x.equation.params["length"] for x in members if x.operation.body]
+    scans = [x.equation.params["length"] for x in members if x.operation.kind == "for"]
     lines = [f"a scan of {length:,} steps" for length in scans[:1]]
     if heavy:
         lines += (

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from jax_sbgemm import _cache
 from jax_sbgemm._ir import Gpu
-from jax_sbgemm._regions.cuda.plan import Draft, RegionPlan, draft, fixed_sizes
+from jax_sbgemm._kernels.common.hardware import WARP
+from jax_sbgemm._regions.cuda.plan import THREADS, Draft, RegionPlan, draft, fixed_sizes
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE
 from jax_sbgemm._regions.ops import count_terms
@@ -58,12 +59,15 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
 def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu) -> Iterator[Draft]:
     """Yields drafts until one is too long, as `lanes` get fewer and their code longer."""
     is_compact = False
+    # A block runs until its slowest problem is done, so it has as few of them as it can.
+    is_uneven = any(x.kind == "while" and not x.attribute("is_uniform") for x in region.body.walk())
     with contextlib.suppress(TooLong):
         for count in lanes:
-            candidate = draft(region, count, gpu, is_compact=is_compact)
+            threads = [max(count, WARP)] if is_uneven else THREADS
+            candidate = draft(region, count, gpu, threads, is_compact)
             is_long = candidate.plan.work.length > LONG_CODE
             if is_long and not is_compact and count > 1 and _has_large_solve(region):
-                candidate = draft(region, count, gpu, is_compact=(is_compact := True))
+                candidate = draft(region, count, gpu, threads, is_compact := True)
             work = candidate.plan.work
             if work.length > _MOST_INSTRUCTIONS:
                 break

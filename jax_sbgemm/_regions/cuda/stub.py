@@ -86,7 +86,8 @@ def _statements(block: Sequence[Scalar], names: Mapping[Scalar, str]) -> Iterato
         for each in run:
             name, operands = names[each], [names[x] for x in each.operands]
             if each.opcode is Opcode.LOOP:
-                yield f"#pragma unroll 1\nfor (int {name} = 0; {name} < {operands[0]}; ++{name}) {{"
+                head = f"int {name} = 0; {name} < {operands[0]}; ++{name}" if operands else ";;"
+                yield f"#pragma unroll 1\nfor ({head}) {{"
                 yield from _statements(each.block, names)
                 yield "}"
             elif each.opcode in WITHOUT_VALUE:

@@ -2,24 +2,33 @@
 
 from collections.abc import Collection, Iterable
 
+from jax import lax
+
 from jax_sbgemm._ir import Gpu
 from jax_sbgemm._jaxprs import baseline
 from jax_sbgemm._jaxprs.baseline import least
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
-from jax_sbgemm._kernels.calibration import FASTEST_SCAN_STEP, L2_OVER_MEMORY
+from jax_sbgemm._jaxprs.dataflow import count_bytes
+from jax_sbgemm._kernels.calibration import (
+    FASTEST_SCAN_STEP,
+    HOST_WAIT,
+    L2_BYTES,
+    L2_OVER_MEMORY,
+    USUAL_STEPS,
+)
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.ops import is_heavy
 
 
 def library_calls(graph: Graph, positions: Iterable[int] | None = None) -> list[int]:
-    """Lists the products of matrices, the solves and the loops among those that regions take."""
+    """Lists the products of matrices, solves, loops and branches among those that regions take."""
 
     def is_call(nth: int) -> bool:
         operation, equation = graph.operation(nth), graph.equations[nth]
         if not operation or not is_heavy(operation.kind) or graph.is_constant(nth):
             return False
-        if operation.body and not baseline.count_launched_steps(equation):
-            return bool(library_calls(Graph(operation.body.jaxpr)))
+        if operation.kind == "for" and not baseline.count_launched_steps(equation):
+            return any(map(library_calls, graph.blocks(nth)))
         return is_apart(equation)
 
     return [*filter(is_call, graph.positions if positions is None else positions)]
@@ -30,10 +39,16 @@ def least_seconds(graph: Graph, positions: Collection[int], gpu: Gpu, with_fused
     total = least.fused_seconds(graph, positions, gpu) if with_fused else 0
     sorts = [x for x in positions if with_fused and graph.equations[x].primitive.name == "sort"]
     for nth in library_calls(graph, positions) + sorts:
-        equation, operation = graph.equations[nth], graph.operation(nth)
-        if not operation or not operation.body:
+        blocks = graph.blocks(nth)
+        if not blocks:
             total += least.seconds_apart(graph, nth, gpu)
-        elif library_calls(body := Graph(operation.body.jaxpr)):
+        elif (equation := graph.equations[nth]).primitive is lax.cond_p:
+            total += HOST_WAIT + min(least_seconds(x, x.positions, gpu, with_fused) for x in blocks)
+        elif equation.primitive is lax.while_p:
+            step = sum(least_seconds(x, x.positions, gpu, with_fused=True) for x in blocks)
+            is_cached = sum(map(count_bytes, equation.invars)) < L2_BYTES
+            total += USUAL_STEPS * (HOST_WAIT + step / (L2_OVER_MEMORY if is_cached else 1))
+        elif library_calls(body := blocks[0]):
             step = least_seconds(body, body.positions, gpu, with_fused)
             total += equation.params["length"] * max(step, FASTEST_SCAN_STEP)
         else:

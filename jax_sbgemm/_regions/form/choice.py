@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._ir import Gpu
 from jax_sbgemm._jaxprs.baseline.least import boundary_bytes
-from jax_sbgemm._kernels.calibration import HOST_LAUNCH
+from jax_sbgemm._kernels.calibration import HOST_LAUNCH, USUAL_STEPS
 from jax_sbgemm._regions import sharding
 from jax_sbgemm._regions.cuda.plan import RegionPlan
 from jax_sbgemm._regions.cuda.search import LONG_CODE, best_plan
@@ -22,7 +23,7 @@ from jax_sbgemm._regions.form.growth import Growth, Members
 # for it and fold much around it, and a cut may run through what XLA would have fused. With no
 # library call to replace, all of the speedup rests on how XLA fuses.
 _LEAST_SPEEDUP, _SPEEDUP_OF_A_PRODUCT, _SPEEDUP_OF_A_PART, _SPEEDUP_OF_FUSED = 1.1, 1.3, 1.5, 2
-_SPEEDUP_OF_A_JOIN = 1.03  # Of a scan's region with its neighbours, over the two apart.
+_SPEEDUP_OF_A_JOIN = 1.03  # Of a loop's region with its neighbours, over the two apart.
 
 
 class Found(NamedTuple):
@@ -43,7 +44,8 @@ class Search(NamedTuple):
 
 def choose(graph: Graph, growth: Growth, search: Search) -> Found | None:
     chooser = _Chooser(graph, growth, search)
-    return chooser.scan_with_neighbours() if growth.stacks else chooser.largest_part()
+    is_loop = growth.stacks or graph.equations[growth.start].primitive is lax.while_p
+    return chooser.loop_with_neighbours() if is_loop else chooser.largest_part()
 
 
 class _Chooser:
@@ -67,20 +69,21 @@ class _Chooser:
                 members, speedup = self._growth.cut(members), _SPEEDUP_OF_A_PART
         return None
 
-    def scan_with_neighbours(self) -> Found | None:
+    def loop_with_neighbours(self) -> Found | None:
         """They run once and it runs many times, so they join only if its steps lose nothing."""
         graph, gpu, members = self._graph, self._gpu, self._growth.members()
         if self._start not in members:
             return None
-        scan, rest = graph.equations[self._start], dict(members)
+        loop, rest = graph.equations[self._start], dict(members)
         own = {self._start: rest.pop(self._start)}
         self._growth.leave_out(rest)
         tries = (self._paying(own, _LEAST_SPEEDUP, with_fused) for with_fused in (False, True))
         if not (alone := next(filter(None, tries), None)):
             return None
         if _is_long(alone.plan):
-            in_body = self._search.in_loop(jaxprs.body(scan).jaxpr)
-            saved = scan.params["length"] * sum(each.saved_seconds for each in in_body)
+            in_body = self._search.in_loop(jaxprs.body(loop).jaxpr)
+            steps = loop.params.get("length", USUAL_STEPS)
+            saved = steps * sum(each.saved_seconds for each in in_body)
             return alone if alone.saved_seconds > saved else None
         if not rest:
             return alone

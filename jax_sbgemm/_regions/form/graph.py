@@ -12,6 +12,7 @@ from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
 from jax_sbgemm._regions.form.axes import Operation
+from jax_sbgemm._regions.form.lines import Inner
 from jax_sbgemm._regions.form.scans import operation_of
 from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.ops import is_heavy
@@ -60,17 +61,14 @@ class Member(NamedTuple):
         has_terms = any(None not in each for _, each in self.operands)
         return self.lacks_batch and has_terms and not self.operation.body
 
-    @property
-    def inner(self) -> list["Member"]:
-        """The equations of a scan's body."""
-        if not (body := self.operation.body):
-            return []
+    def within(self, block: Inner) -> list["Member"]:
+        """Returns the equations of one of its blocks."""
         return [
             Member.of(
                 equation, operation, [_label_on(line, lines) for line in self.batch], self.extents
             )
             for equation, operation, lines in zip(
-                body.jaxpr.eqns, body.operations, body.lines, strict=True
+                block.jaxpr.eqns, block.operations, block.lines, strict=True
             )
         ]
 
@@ -91,8 +89,9 @@ class Member(NamedTuple):
     def walk(self) -> Iterator["Member"]:
         """Itself, and all that is within it."""
         yield self
-        for each in self.inner:
-            yield from each.walk()
+        for block in self.operation.body.blocks if self.operation.body else ():
+            for each in self.within(block):
+                yield from each.walk()
 
 
 def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
@@ -100,10 +99,13 @@ def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
 
 
 class Graph(Dataflow):
-    def __init__(self, jaxpr: core.Jaxpr) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, operations: Sequence[Operation] = ()) -> None:
+        """`operations` are those of its equations, if they are known already."""
         # All three are by an equation's `id`. The jaxpr keeps those alive.
         self._jaxpr, self._positions = jaxpr, dict[int, int]()
-        self._operations: dict[int, Operation | None] = {}
+        self._operations: dict[int, Operation | None] = {
+            id(each): operation for each, operation in zip(jaxpr.eqns, operations, strict=False)
+        }
         self._constants = set[int]()
         super().__init__(jaxpr)
         with_effects = [id(each) for each in jaxpr.eqns if each.effects]
@@ -145,6 +147,12 @@ class Graph(Dataflow):
             with faults.costing_a_region():
                 self._operations[id(equation)] = operation_of(equation, self)
         return self._operations[id(equation)]
+
+    def blocks(self, nth: int) -> list["Graph"]:
+        """Returns the graphs within a loop or a branch that regions take."""
+        operation = self.operation(nth)
+        blocks = operation.body.blocks if operation and operation.body else ()
+        return [Graph(each.jaxpr, each.operations) for each in blocks]
 
     def is_constant(self, nth: int) -> bool:
         """Says whether cheap operations make it from literals alone."""

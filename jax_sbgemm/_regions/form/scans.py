@@ -1,79 +1,119 @@
-"""How the axes of a scan line up.
+"""What scans, while loops and branches are in a region: operations that own blocks."""
 
-Axes that line up from equation to equation, and from step to step, form a line. It is independent,
-and can be a batch, unless elements meet along it somewhere in the body.
-"""
-
-import collections
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs
-from jax_sbgemm._jaxprs.dataflow import Dataflow
+from jax_sbgemm._jaxprs.dataflow import Dataflow, variables
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening
 from jax_sbgemm._regions.form.axes import Operation
-
-# An array's axis, an equation's label with the equation's number, or None for "elements meet".
-Node = Hashable
+from jax_sbgemm._regions.form.lines import Inner, Lines
+from jax_sbgemm._regions.form.proofs.stopping import Loop, own_test
 
 
 class Body(NamedTuple):
-    jaxpr: core.Jaxpr
-    operations: list[Operation]
-    lines: list[dict[Hashable, int]]  # For each equation's independent labels, the scan's.
-    counters: set[int]  # The operands that only number the steps.
-    skipped: set[int]  # Those, and the ones that the body does not read.
-    stacks: set[core.Var]  # The other arrays that it takes, or makes, a slice at a time.
+    blocks: list[Inner]  # A scan's step, a while loop's test and step, or the branches.
+    skipped: set[int]  # The operands that no block reads, and the counters.
+    counters: Collection[int] = ()  # A scan's operands that only number the steps.
+    stacks: Set[core.Var] = frozenset()  # The other arrays that it takes or makes slice by slice.
+    flags: Sequence[int | None] = ()  # The lines along which a while loop's test differs.
+
+    @property
+    def jaxpr(self) -> core.Jaxpr:
+        """A loop's step."""
+        return self.blocks[-1].jaxpr
 
 
 def operation_of(equation: Any, dataflow: Dataflow) -> Operation | None:
     """Returns what any equation of `dataflow` would be in a region, or None."""
-    if not jaxprs.is_plain_scan(equation):
+    rule = {lax.scan_p: _scan, lax.while_p: _while, lax.cond_p: _cond}.get(equation.primitive)
+    if not rule:
         return ops.operation_of(equation)
+    is_taken = equation.outvars and ops.is_ordinary(equation, equation.outvars)
+    return rule(equation, dataflow) if is_taken else None
+
+
+def _scan(equation: Any, dataflow: Dataflow) -> Operation | None:
     length = equation.params["length"]
-    if (
-        not ops.is_ordinary(equation, equation.outvars)
-        or not isinstance(length, int)
-        or not 0 < length < 1 << 31
-    ):
+    if not jaxprs.is_plain_scan(equation) or not (isinstance(length, int) and 0 < length < 1 << 31):
         return None
     jaxpr = opening.simplified_for_kernel(jaxprs.body(equation).jaxpr)
-    within = Dataflow(jaxpr)
-    operations: Any = [operation_of(each, within) for each in jaxpr.eqns]
-    if not all(each and not each.stacks for each in operations):
+    if not (blocks := _blocks([jaxpr])):
         return None
-
     outer: Any = [*equation.invars, *equation.outvars]
     inner: Any = [*jaxpr.invars, *jaxpr.outvars]
-    are_stacked = [len(_axes(x)) > len(_axes(y)) for x, y in zip(outer, inner, strict=True)]
+    are_stacked = [_rank(x) > _rank(y) for x, y in zip(outer, inner, strict=True)]
     count = len(equation.invars)
     end = count - sum(are_stacked[:count])
     carry = range(end - are_stacked[count:].count(False), end)
     counters = {nth for nth in range(end, count) if _is_counter(outer[nth], dataflow)}
-    skipped = counters | {
-        nth for nth in range(count) if not within.used_at[inner[nth]] and nth not in carry
-    }
+    skipped = counters | _unread(blocks).difference(carry)
     stacks = [x for nth, x in enumerate(outer) if are_stacked[nth] and nth not in skipped]
     if any(isinstance(x, core.Literal) or any(x is y for y in outer[:end]) for x in stacks):
         return None
-
-    of_arrays = [_axes(x) for each in jaxpr.eqns for x in each.outvars] + [*map(_axes, inner)]
-    of_equations = [
-        {(nth, x) for own in it.labels for x in own} for nth, it in enumerate(operations)
-    ]
-    line_of = _lines(_links(jaxpr, operations, carry), [*of_arrays, *of_equations])
-    labels = [
-        [line_of.get(axis) for axis in [None] * it_is + _axes(x)]
-        for x, it_is in zip(inner, are_stacked, strict=True)
-    ]
-    lines = [{x[1]: line_of[x] for x in own if x in line_of} for own in of_equations]
-    body = Body(jaxpr, operations, lines, counters, skipped, set(stacks))
+    lines = Lines(blocks, zip(inner[carry.start : end], jaxpr.outvars, strict=False))
+    labels = [[None] * it_is + lines.of(x) for x, it_is in zip(inner, are_stacked, strict=True)]
     params = {"length": length, "reverse": equation.params["reverse"]}
-    return Operation("for", labels, params, body=body)
+    return Operation("for", labels, params, body=Body(lines.blocks, skipped, counters, {*stacks}))
+
+
+def _while(equation: Any, dataflow: Dataflow) -> Operation | None:
+    if not jaxprs.is_plain_while(equation):
+        return None
+    loop = Loop.of(equation)
+    step = _blocks([loop.step])
+    test = step and own_test(loop, dataflow)
+    # The proof speaks of one problem, so even the test that it replaces may not mix them.
+    if not test or not (tests := _blocks([test, loop.test])):
+        return None
+    carry, flags = loop.step.invars[loop.carry.start :], test.outvars[0]
+    # Under vmap, JAX masks the carry along its leading axes.
+    masked = [(flags, each) for each in ([loop.flags] if loop.is_reduced else carry)]
+    lines = Lines([*tests, *step], [*masked, *zip(carry, loop.step.outvars, strict=True)])
+    if None in (own := lines.of(flags)):
+        return None
+    blocks = lines.blocks[::2]
+    body = Body(blocks, _unread(blocks).difference(loop.carry), flags=own)
+    labels = [*map(lines.of, [*loop.step.invars, *carry])]
+    return Operation("while", labels, {"is_uniform": not own}, body=body)
+
+
+def _cond(equation: Any, _: Dataflow) -> Operation | None:
+    if not jaxprs.is_plain_cond(equation):
+        return None
+    index = core.Var(equation.invars[0].aval)
+    flat = (opening.simplified_for_kernel(each.jaxpr) for each in equation.params["branches"])
+    branches = [jaxprs.rebuilt(x, [index, *x.invars], x.eqns, x.outvars) for x in flat]
+    if not (blocks := _blocks(branches)):
+        return None
+    results = equation.outvars
+    lines = Lines(blocks, (x for own in branches for x in zip(results, own.outvars, strict=True)))
+    labels = [*map(lines.of, [*branches[0].invars, *results])]
+    body = Body(lines.blocks, _unread(blocks) - {0})
+    return Operation("switch", labels, {"is_uniform": True}, body=body)
+
+
+def _blocks(flat: Sequence[core.Jaxpr]) -> list[Inner]:
+    """Returns nothing unless regions take all of their equations."""
+    blocks = []
+    for jaxpr, within in zip(flat, map(Dataflow, flat), strict=True):
+        operations: Any = [operation_of(each, within) for each in jaxpr.eqns]
+        if not all(each and not each.stacks for each in operations):
+            return []
+        blocks.append(Inner(jaxpr, operations))
+    return blocks
+
+
+def _unread(blocks: Sequence[Inner]) -> set[int]:
+    jaxprs = [each.jaxpr for each in blocks]
+    atoms = (x for own in jaxprs for each in own.eqns for x in each.invars)
+    read = {*variables(atoms), *variables(x for each in jaxprs for x in each.outvars)}
+    arguments = zip(*(each.invars for each in jaxprs), strict=True)
+    return {nth for nth, own in enumerate(arguments) if read.isdisjoint(own)}
 
 
 def _is_counter(atom: Any, dataflow: Dataflow) -> bool:
@@ -81,42 +121,5 @@ def _is_counter(atom: Any, dataflow: Dataflow) -> bool:
     return bool(producer) and producer.primitive is lax.iota_p and atom.aval.ndim == 1
 
 
-def _axes(atom: Any) -> list[Node]:
-    """A literal differs from place to place, so it cannot have a batch."""
-    rank = len(getattr(atom.aval, "shape", ()))
-    return [(atom, axis) if isinstance(atom, core.Var) else None for axis in range(rank)]
-
-
-def _links(
-    jaxpr: core.Jaxpr, operations: Sequence[Operation], carry: range
-) -> Iterator[tuple[Node, Node]]:
-    for variable in jaxpr.invars:
-        yield from ((axis, axis) for axis in _axes(variable))
-    for nth, (equation, operation) in enumerate(zip(jaxpr.eqns, operations, strict=True)):
-        kept = {x for each in operation.labels[len(equation.invars) :] for x in each} - {None}
-        for atom, labels in zip(
-            [*equation.invars, *equation.outvars], operation.labels, strict=True
-        ):
-            yield from zip(
-                _axes(atom), ((nth, x) if x in kept else None for x in labels), strict=True
-            )
-    for nth, result in zip(carry, jaxpr.outvars, strict=False):
-        yield from zip(_axes(jaxpr.invars[nth]), _axes(result), strict=True)
-
-
-def _lines(links: Iterator[tuple[Node, Node]], groups: Sequence[Any]) -> dict[Node, int]:
-    """Numbers the independent classes of linked axes. No class may occur twice in a group."""
-    neighbours = collections.defaultdict(list, {None: []})
-    for one, other in links:
-        neighbours[one].append(other)
-        neighbours[other].append(one)
-    line_of: dict[Node, int] = {}
-    for number, first in enumerate(neighbours):
-        waiting = [first]
-        while waiting:
-            if (node := waiting.pop()) not in line_of:
-                line_of[node] = number
-                waiting += neighbours[node]
-    crossings = (collections.Counter(line_of.get(x) for x in group) for group in groups)
-    tied = {line_of[None], *(x for each in crossings for x, count in each.items() if count > 1)}
-    return {node: line for node, line in line_of.items() if line not in tied}
+def _rank(atom: Any) -> int:
+    return len(getattr(atom.aval, "shape", ()))

@@ -5,6 +5,7 @@ What holds none of them is a plain elementwise chain, which XLA runs at its floo
 
 import math
 from collections.abc import Hashable
+from typing import Any
 
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._regions.form.alternative import library_calls
@@ -13,9 +14,16 @@ from jax_sbgemm._regions.form.graph import Graph
 
 
 def in_order(graph: Graph) -> list[int]:
-    """Lists them. A scan over stacks comes first, as no other region can take it in."""
-    calls = library_calls(graph)
-    calls.sort(key=lambda nth: not (operation := graph.operation(nth)) or not operation.stacks)
+    """Lists them. A scan over stacks comes first, as no other region can take it in.
+
+    While loops come next, so that no neighbour takes one in and slows its many steps.
+    """
+
+    def rank(nth: int) -> int:
+        operation: Any = graph.operation(nth)
+        return 0 if operation.stacks else 1 if operation.kind == "while" else 2
+
+    calls = sorted(library_calls(graph), key=rank)
     others = (
         nth
         for nth, x in enumerate(graph.equations)
@@ -32,12 +40,13 @@ def batches(graph: Graph, start: int) -> list[list[Hashable]]:
     sizes = graph.sizes(start)
     long = [x for x in sizes if x is not None and sizes[x] > LONGEST_SIDE]
     if body := operation.body:
-        inner = Graph(body.jaxpr)
         of_calls = [
-            [*map(body.lines[x].get, each)]
-            for x in library_calls(inner)
+            [*map(block.lines[x].get, each)]
+            for block, inner in zip(body.blocks, graph.blocks(start), strict=True)
+            for x in (() if body.flags else library_calls(inner))
             for each in batches(inner, x)
         ]
+        long = [*dict.fromkeys([*body.flags, *long])]
         fits = math.prod(sizes[x] for x in long) < 1 << 31
         return [*{frozenset(each): each for each in of_calls}.values()] or [long] * fits
     operands, kept = operation.labels[: len(equation.invars)], operation.labels[-1]

@@ -1,10 +1,11 @@
-"""Moves a `while_loop`'s test to the end of its body, where a region can take it in.
+"""Rearranges the while loops that are no regions as they stand.
 
-The host waits for the test in every step, so each launch counts. Under `vmap` the test has a flag
-for each problem. JAX would work that out twice a step, and select the whole carry by it.
+Some become one, once uncoupling.py has rewritten them. In the others, the test moves to the end of
+the step, where a region can take it in. The host waits for the test in every step, so each launch
+counts. Under `vmap`, JAX would also work out the flags twice a step.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,44 +14,76 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, spmd
+from jax_sbgemm._jaxprs import faults
 from jax_sbgemm._jaxprs.dataflow import Dataflow, Place, count_bytes, without_dead_equations
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
 from jax_sbgemm._kernels.calibration import HOST_WAIT
 from jax_sbgemm._regions import ops
-from jax_sbgemm._regions.form import opening
-from jax_sbgemm._regions.form.choice import Search
+from jax_sbgemm._regions.form import opening, starts, uncoupling
+from jax_sbgemm._regions.form.choice import Search, choose
+from jax_sbgemm._regions.form.graph import Graph
+from jax_sbgemm._regions.form.growth import Growth
+from jax_sbgemm._regions.form.loops import jaxpr_of, like, live_carry
+from jax_sbgemm._regions.form.proofs.stopping import Loop
 
 
 def rearrange(jaxpr: core.Jaxpr, place: Place, search: Search) -> core.Jaxpr | None:
-    """Rotates the loops whose steps then have regions. Returns None if there are none."""
-
-    def seconds_of(body: core.Jaxpr) -> float | None:
-        """Returns the time of its regions, and of reading its arguments once more."""
-        if not (found := search.in_loop(body)):
-            return None
-        reading = sum(map(count_bytes, body.invars)) / search.gpu.bandwidth
-        return reading + sum(x.plan.seconds(x.problems, search.gpu) for x in found)
-
-    if search.is_split or not any(map(jaxprs.is_plain_while, opening.flatten(jaxpr).eqns)):
+    """Rewrites the loops that then are regions, or have them. Returns None if there are none."""
+    if not any(map(jaxprs.is_plain_while, opening.flatten(jaxpr).eqns)):
         return None
-    flat, is_in_loop = opening.simplified(jaxpr), place is Place.LOOP
-    dataflow, equations, is_changed = Dataflow(flat), list[core.JaxprEqn](), False
-    for each in flat.eqns:
-        own = _rotated(each, dataflow) if _waits_for_arrays(each) else None
-        if own and (seconds := seconds_of(step := jaxprs.body(own[-1]).jaxpr)):
-            # What a region could take always ends, and does nothing but give its results.
-            if is_in_loop and seconds < HOST_WAIT and all(map(ops.operation_of, step.eqns)):
-                own[-1:] = _peeled(own[-1])
-            equations += own
-            is_changed = True
-        else:
-            equations.append(each)
-    return opening.simplified(flat.replace(eqns=equations)) if is_changed else None
+    graph = Graph(flat := opening.simplified(jaxpr))
+    replacements = {}
+    for nth in (x for x in graph.positions if jaxprs.is_plain_while(flat.eqns[x])):
+        with faults.costing_a_region():
+            if not _is_region(graph, nth, search):
+                own = _uncoupled(graph, nth, flat, search)
+                replacements[nth] = own or _with_test_in_step(graph, nth, place, search)
+    if not any(replacements.values()):
+        return None
+    equations = (replacements.get(nth) or [each] for nth, each in enumerate(flat.eqns))
+    return opening.simplified(flat.replace(eqns=[x for each in equations for x in each]))
+
+
+def _is_region(graph: Graph, nth: int, search: Search) -> bool:
+    batches = starts.batches(graph, nth) if graph.operation(nth) else []
+    chosen = (choose(graph, Growth.of(graph, nth, each), search) for each in batches)
+    return any(each and each.plan.stub not in search.broken for each in chosen)
+
+
+def _uncoupled(graph: Graph, nth: int, flat: core.Jaxpr, search: Search) -> list[Any] | None:
+    equation = graph.equations[nth]
+    if graph.operation(nth) or not ops.is_ordinary(equation, equation.outvars):
+        return None
+    if not (loop := Loop.of(equation)).is_reduced:
+        return None
+    if outer := uncoupling.in_phases(loop, graph):
+        found = search.in_loop(jaxprs.body(outer).jaxpr)
+        kinds = (x.operation.kind for each in found for x in each.members.values())
+        return [outer] if "while" in kinds else None
+    if not (own := uncoupling.with_own_counts(loop, graph)):
+        return None
+    trial = Graph(flat.replace(eqns=[*flat.eqns[:nth], *own, *flat.eqns[nth + 1 :]]))
+    at = next(x for x, each in enumerate(own, nth) if each.primitive is lax.while_p)
+    return own if _is_region(trial, at, search) else None
+
+
+def _with_test_in_step(graph: Graph, nth: int, place: Place, search: Search) -> list[Any] | None:
+    if search.is_split or not _waits_for_arrays(graph.equations[nth]):
+        return None
+    own, gpu = _rotated(graph.equations[nth], graph), search.gpu
+    if not (found := search.in_loop(step := jaxprs.body(own[-1]).jaxpr)):
+        return None
+    seconds = sum(x.plan.seconds(x.problems, gpu) for x in found)
+    is_brief = seconds + sum(map(count_bytes, step.invars)) / gpu.bandwidth < HOST_WAIT
+    # What a region could take always ends, and does nothing but give its results.
+    if place is Place.LOOP and is_brief and all(map(ops.operation_of, step.eqns)):
+        own[-1:] = _peeled(own[-1])
+    return own
 
 
 def _waits_for_arrays(loop: Any) -> bool:
     """If its test reads only scalars, XLA may count the steps, and then waits for none."""
-    if not jaxprs.is_plain_while(loop) or not ops.is_ordinary(loop, loop.invars):
+    if not ops.is_ordinary(loop, loop.invars):
         return False
     if not spmd.common_mesh([each.aval for each in loop.invars]).empty:
         return False
@@ -66,13 +99,16 @@ def _rotated(loop: Any, outside: Dataflow) -> list[core.JaxprEqn]:
     flags = _append_test(before, loop, constants, initial)
     step = _step(loop, flags, [_table(each, outside) for each in constants])
 
-    firsts, finals = flags + initial, _like(flags) + loop.outvars
-    kept = _live(step, {0, *(nth for nth, each in enumerate(finals) if outside.consumers(each))})
+    firsts, finals = flags + initial, like(flags) + loop.outvars
+    # XLA cannot drop a region's unused results.
+    kept = live_carry(
+        step, {0, *(nth for nth, each in enumerate(finals) if outside.consumers(each))}
+    )
     firsts, finals, carry, results = (
         [each[nth] for nth in kept] for each in (firsts, finals, step.invars[count:], step.outvars)
     )
-    step = _jaxpr(step, step.invars[:count] + carry, step.eqns, results)
-    test = _jaxpr(step, carry, [], carry[:1])
+    step = jaxpr_of(step, step.invars[:count] + carry, step.eqns, results)
+    test = jaxpr_of(step, carry, [], carry[:1])
     closed = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
     params = {**closed, "cond_nconsts": 0, "body_nconsts": count}
     return [*before, loop.replace(constants + firsts, finals, params=params)]
@@ -89,8 +125,8 @@ def _peeled(rotated: Any) -> list[core.JaxprEqn]:
 
 def _step(loop: Any, flags: Sequence[Any], tables: Sequence[Any]) -> core.Jaxpr:
     """Builds the body and then the test. Known constants become literals, for regions to fold."""
-    arguments, old_flags, old = _like(loop.invars[: len(tables)]), _like(flags), _like(loop.outvars)
-    constants = [_like([x])[0] if table else x for x, table in zip(arguments, tables, strict=True)]
+    arguments, old_flags, old = like(loop.invars[: len(tables)]), like(flags), like(loop.outvars)
+    constants = [like([x])[0] if table else x for x, table in zip(arguments, tables, strict=True)]
     pairs = zip(constants, tables, strict=True)
     equations = [loop.replace([table], [x], lax.copy_p, {}) for x, table in pairs if table]
     body = jaxprs.body(loop).jaxpr
@@ -101,18 +137,7 @@ def _step(loop: Any, flags: Sequence[Any], tables: Sequence[Any]) -> core.Jaxpr:
             for x in zip(new, old, strict=True)
         ]
     results = _append_test(equations, loop, constants, new) + new
-    return opening.simplified(_jaxpr(body, arguments + old_flags + old, equations, results))
-
-
-def _live(step: core.Jaxpr, wanted: Collection[int]) -> list[int]:
-    """Lists the carry that `wanted` depends on. XLA cannot drop a region's unused results."""
-    carry = step.invars[-len(step.outvars) :]
-    while True:
-        dataflow = Dataflow(_jaxpr(step, step.invars, step.eqns, [step.outvars[x] for x in wanted]))
-        needed = {*wanted, *(nth for nth, each in enumerate(carry) if dataflow.consumers(each))}
-        if len(needed) == len(wanted):
-            return sorted(needed)
-        wanted = needed
+    return opening.simplified(jaxpr_of(body, arguments + old_flags + old, equations, results))
 
 
 def _append_test(
@@ -133,13 +158,3 @@ def _table(atom: Any, dataflow: Dataflow) -> core.Literal | None:
     producer = dataflow.producer(atom)
     source = producer.invars[0] if producer and producer.primitive is lax.copy_p else atom
     return source if isinstance(source, core.Literal) else None
-
-
-def _like(atoms: Sequence[Any]) -> list[core.Var]:
-    return [core.Var(each.aval) for each in atoms]
-
-
-def _jaxpr(source: core.Jaxpr, arguments: Any, equations: Any, results: Any) -> core.Jaxpr:
-    names = source.debug_info.with_unknown_names()
-    whole = source.replace(invars=arguments, eqns=equations, outvars=results, debug_info=names)
-    return without_dead_equations(whole)

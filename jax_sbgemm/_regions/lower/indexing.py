@@ -9,12 +9,13 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower.elementwise import apply, widened
-from jax_sbgemm._regions.lower.team import Team, Value, computed
+from jax_sbgemm._regions.lower.team import Store, Team, Value, computed
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Buffer, Scalar, TooLong
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 SCATTERS = {"scatter": "", **{f"scatter-{x}": x for x in ("add", "sub", "mul", "min", "max")}}
 _MOST_PAIRS = 1 << 22  # Of an element and an update, which are all compared when compiling.
+_LARGEST_TABLE = 256  # Of constants that the code holds. A larger one is copied to a buffer.
 
 
 class Start(NamedTuple):
@@ -37,6 +38,19 @@ class Windows(NamedTuple):
     place: np.ndarray  # For each axis of the operand: where each element lies, less `starts`.
     starts: list[Start]
     fits: np.ndarray  # Whether the starts that are constants did.
+
+    def first(self, operand: Value) -> np.ndarray:
+        """Numbers the operand's elements at `place`."""
+        return np.ravel_multi_index(tuple(self.place), operand.shape).astype(INDEX)
+
+    def locate(self, team: Team, at: np.ndarray, strides: Sequence[int]) -> tuple[Scalar, Scalar]:
+        """Returns what the starts add to an address, and whether they all fitted."""
+        shift, fits = team.code.constant(0, INDEX), team.per_lane(self.fits[at])
+        for start, stride in zip(self.starts, strides, strict=True):
+            clamped, it_fits = start.read(team, at)
+            shift = shift.plus_product(clamped, team.code.constant(stride, INDEX))
+            fits &= it_fits
+        return shift, fits
 
 
 def _windows(
@@ -100,25 +114,29 @@ def _read_windows(
     team: Team, result: ArrayType, operand: Value, windows: Windows, filling: Value | None
 ) -> Value:
     """Without a filling, windows that do not fit are moved until they do."""
-    first = np.ravel_multi_index(tuple(windows.place), operand.shape).astype(INDEX)
+    first = windows.first(operand)
     if not windows.starts and (not filling or windows.fits.all()):
         return team.materialized(operand).moved(
             lambda table: table.ravel()[first].reshape(result.shape)
         )
-    axes = [start.axis for start in windows.starts]
-    if _strides(operand, axes) is None:
-        operand = team.copied(operand)
-    buffer, strides = operand.source, _strides(operand, axes)
-    assert isinstance(buffer, Buffer) and strides is not None
-    addresses = buffer.address(operand.table.ravel()[first])
+    axes, known = [start.axis for start in windows.starts], operand.known
+    if known is not None and known.size <= _LARGEST_TABLE:
+        strides = [math.prod(operand.shape[axis + 1 :]) for axis in axes]
+
+        def load(at: np.ndarray, shift: Scalar) -> Scalar:
+            return team.code.look_up(known, team.per_lane(first[at]) + shift)
+    else:
+        if _strides(operand, axes) is None:
+            operand = team.copied(operand)
+        buffer, strides = operand.buffer, _strides(operand, axes) or []
+        addresses = buffer.address(operand.table.ravel()[first])
+
+        def load(at: np.ndarray, shift: Scalar) -> Scalar:
+            return team.load(buffer, addresses[at], shift)
 
     def element(at: np.ndarray) -> Scalar:
-        shift, fits = team.code.constant(0, INDEX), team.per_lane(windows.fits[at])
-        for start, stride in zip(windows.starts, strides, strict=True):
-            clamped, it_fits = start.read(team, at)
-            shift = shift.plus_product(clamped, team.code.constant(stride, INDEX))
-            fits &= it_fits
-        found = team.load(buffer, addresses[at], shift)
+        shift, fits = windows.locate(team, at, strides)
+        found = load(at, shift)
         return fits.select(found, team.read(filling, 0 * at)) if filling else found
 
     return computed(result, element)
@@ -160,7 +178,22 @@ def _write_windows(
             scalar = lands.select(apply(name, new.dtype, scalar, new) if name else new, scalar)
         return scalar
 
-    return computed(operand.type, element)
+    def stores(target: Value) -> list[Store]:
+        buffer, found = target.buffer, []
+        strides = _strides(target, [start.axis for start in windows.starts]) or []
+        for at, owned in team.shares_like(updates):
+            shift, fits = windows.locate(team, at, strides)
+            when = team.per_lane(owned) & (team.always if clips else fits)
+            found.append(
+                Store(buffer, buffer.address(first[at]), team.read(updates, at), when, shift)
+            )
+        return found
+
+    result, first = computed(operand.type, element), windows.first(operand)
+    is_one_window = all(len(np.unique(each.indices.table)) == 1 for each in windows.starts)
+    if not name and is_one_window and len(np.unique(first)) == len(first):
+        result.update = operand, stores
+    return result
 
 
 def lower_gather(

@@ -45,9 +45,9 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
     if mma_sums.pays(team, places, a):
-        shares, totals = mma_sums.sums(team, places, a, b)
+        (shares, totals), finish = mma_sums.sums(team, places, a, b), team.stored
     else:
-        shares = team.share_out(result, is_product=True)
+        shares, finish = team.share_out(result, is_product=True), team.gathered
         totals = fma_sums.sums(team, shares, a, b)
     for index, share in enumerate(shares):
         terms = [totals[index]]
@@ -55,7 +55,7 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
             scalar = other.read(team, other.elements[share.at, 0])
             terms.append(_scaled(terms.pop(), scalar, role.is_real) if role.is_scale else scalar)
         totals[index] = functools.reduce(Scalar.__add__, terms).converted(result.dtype)
-    return team.stored(result, shares, totals)
+    return finish(result, shares, totals)
 
 
 def _scaled(term: Scalar, scale: Scalar, is_real: bool) -> Scalar:

@@ -53,7 +53,7 @@ def _fold(team: Team, name: str, result: ArrayType, operand: Value, terms: np.nd
             term = team.read(operand, np.where(at < 0, first, at))
             total = team.per_lane(at >= 0).select(apply(name, total.dtype, total, term), total)
         totals.append(total.converted(result.dtype))
-    return team.stored(result, shares, totals)
+    return team.gathered(result, shares, totals)
 
 
 def lower_place_of_extreme(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> Value:

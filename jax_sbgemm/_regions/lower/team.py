@@ -31,6 +31,14 @@ from jax_sbgemm._regions.scalar.opcodes import Opcode
 SHORTEST_LOOPED_SIDE = 12  # Of a matrix that compact code factors in loops.
 
 
+class Store(NamedTuple):
+    buffer: Buffer
+    address: np.ndarray
+    scalar: Scalar
+    when: Scalar
+    shift: Scalar | None = None
+
+
 @dataclass(eq=False)
 class Value:
     """One problem's array. Element `i` is element `table[i]` of its source."""
@@ -39,6 +47,8 @@ class Value:
     table: np.ndarray
     dtype: np.dtype
     is_cheap: bool = True  # Whether reading an element again costs no more than a load.
+    # If it is an array with one window replaced: that array, and the stores that do so to a copy.
+    update: "tuple[Value, Callable[[Value], list[Store]]] | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,6 +89,13 @@ def computed(
     return Value(element, numbered(result.shape), result.dtype, is_cheap)
 
 
+def fills_buffer(value: Value) -> bool:
+    buffer = value.source
+    return isinstance(buffer, Buffer) and np.array_equal(
+        value.table.ravel(), numbered([buffer.count])
+    )
+
+
 class Share(NamedTuple):
     """One element for each lane. A lane that has none left repeats another's, and owns nothing."""
 
@@ -97,8 +114,8 @@ class Style(NamedTuple):
 
 
 class Team:
-    def __init__(self, lanes: int, style: Style) -> None:
-        self.lanes, self.code = lanes, Code()
+    def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
+        self.lanes, self.has_while, self.code = lanes, has_while, Code()
         self._most_kept, self.is_compact, self.most_padding = style
         self.keeps_all = math.isinf(style.most_kept)
         self.always = self.code.constant(True, BOOL)
@@ -152,6 +169,18 @@ class Team:
             when = self.always
         self.code.store(buffer, self._address(buffer, buffer.address(at), shift), scalar, when)
 
+    def overwrite(self, store: Store, when: Scalar) -> None:
+        """Writes to a loop's carry. No lane keeps what it wrote, as the next step reads it."""
+        address = self._address(store.buffer, store.address, store.shift)
+        self.code.store(store.buffer, address, store.scalar, store.when & when)
+
+    def forget(self, buffer: Buffer) -> None:
+        """Drops what the lanes have of a buffer that is about to be overwritten."""
+        self._cached, *self._kept = (
+            {key: x for key, x in each.items() if key[0] != id(buffer)}
+            for each in (self._cached, *self._kept)
+        )
+
     def barrier(self) -> None:
         """A team frees its registers of what it has read, and keeps only what it stored last."""
         self.code.barrier()
@@ -159,7 +188,7 @@ class Team:
             self._cached = {key: x for value in self._kept for key, x in value.items()}
 
     def loop(
-        self, count: int | Scalar, initial: Sequence[Scalar], body: Body, mean: float = 1
+        self, count: int | Scalar | None, initial: Sequence[Scalar], body: Body, mean: float = 1
     ) -> list[Scalar]:
         outside = dict(self._per_lane), dict(self._cached), list(self._kept)
         final = self.code.loop(count, initial, body, mean)
@@ -201,15 +230,34 @@ class Team:
         self._shares[value.table.size, _columns(result.shape)] = shares
         return value
 
-    def copied(self, value: Value) -> Value:
-        """Copies it to a new buffer, distributed like the last value of its shape."""
+    def gathered(self, result: ArrayType, shares: list[Share], scalars: Sequence[Scalar]) -> Value:
+        """Like `stored`, for shares from `share_out`. A lone element is in every lane already.
+
+        It stays there in a while loop, whose control is mostly such scalars.
+        """
+        if self.has_while and math.prod(result.shape) == 1:
+            return computed(result, lambda _: scalars[0], is_cheap=True)
+        return self.stored(result, shares, scalars)
+
+    def shares_like(self, value: Value) -> list[Share]:
+        """Distributes it like the last value of its shape that was stored."""
         shares = self._shares.get((value.table.size, _columns(value.shape)))
-        shares = shares or self.share_out(value.type)
+        return shares or self.share_out(value.type)
+
+    def copied(self, value: Value) -> Value:
+        """Copies it to a new buffer."""
+        shares = self.shares_like(value)
         return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
+
+    def evaluated(self, value: Value) -> Value:
+        """Works out its elements here, once."""
+        if value.table.size > 1 or not self.has_while:
+            return self.copied(value)
+        return self.gathered(value.type, [], [self.read(value, self.everywhere(0))])
 
     def materialized(self, value: Value) -> Value:
         """Stores a value that will be read more than once, unless reading it again is cheap."""
-        return value if value.is_cheap or self.keeps_all else self.copied(value)
+        return value if value.is_cheap or self.keeps_all else self.evaluated(value)
 
     def per_lane(self, values: np.ndarray) -> Scalar:
         key = values.dtype, values.tobytes()

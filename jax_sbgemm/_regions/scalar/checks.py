@@ -58,7 +58,7 @@ def _fault(instruction: Scalar, visible: set[Scalar], stored: set[Buffer]) -> st
     types = [each.dtype for each in instruction.operands]
     if not visible.issuperset(instruction.operands):
         return "uses a value that is not defined there"
-    if opcode in (*PREDICATED, Opcode.SELECT) and types[0] != BOOL:
+    if opcode in (*PREDICATED, Opcode.SELECT, Opcode.BREAK_UNLESS) and types[0] != BOOL:
         return "has a condition that is no bool"
     values = types if opcode in _ON_ONE_DTYPE else []
     values = {Opcode.SELECT: types[1:], Opcode.STORE: types[2:]}.get(opcode, values)

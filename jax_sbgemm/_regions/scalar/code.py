@@ -162,8 +162,7 @@ class Code:
         """Returns a constant, whose immediates are its bits."""
         with np.errstate(over="ignore"):
             array = np.asarray(value).astype(dtype)
-        parts = array.reshape(1).view(f"u{dtype.itemsize // (1 + dtypes.is_complex(dtype))}")
-        scalar = self.apply(Opcode.CONSTANT, dtype, immediates=tuple(parts.tolist()))
+        scalar = self.apply(Opcode.CONSTANT, dtype, immediates=_bits(array))
         scalar.constant = array.item()
         return scalar
 
@@ -191,6 +190,13 @@ class Code:
         """The vote is a barrier too, so a loop that it skips takes away none that is needed."""
         return self._append(Opcode.VOTE, BOOL, (condition,))
 
+    def break_unless(self, condition: Scalar) -> None:
+        """Leaves the loop, which keeps what it carried into this step."""
+        self._append(Opcode.BREAK_UNLESS, BOOL, (condition,))
+
+    def look_up(self, table: np.ndarray, at: Scalar) -> Scalar:
+        return self.apply(Opcode.TABLE, table.dtype, at, immediates=_bits(table))
+
     def copy_in(self, buffers: Sequence[Buffer], step: Scalar) -> None:
         """The last copy waits for them all. Other lanes see them after the next barrier."""
         for buffer in buffers:
@@ -200,12 +206,12 @@ class Code:
         self._access(Opcode.COPY_OUT, buffer, (step,))
 
     def loop(
-        self, count: int | Scalar, initial: Sequence[Scalar], body: Body, mean: float = 1
+        self, count: int | Scalar | None, initial: Sequence[Scalar], body: Body, mean: float = 1
     ) -> list[Scalar]:
         """Returns what the loop carries in the end. No other scalar of the body outlives it.
 
-        A count that is not known is the same for all of the block, and `mean` estimates it. A body
-        that has barriers must not touch a buffer before the first.
+        A count that is not known is the same for all of the block, and `mean` estimates it. With
+        none, the body has to break. If it has barriers, it may touch no buffer before the first.
         """
         variables = [self._append(Opcode.VARIABLE, x.dtype, (x,)) for x in initial]
 
@@ -216,7 +222,7 @@ class Code:
         if isinstance(count, int):
             mean, count = count, self.constant(count, INDEX)
         self._repeats *= mean
-        loop = self._append(Opcode.LOOP, INDEX, (count,))
+        loop = self._append(Opcode.LOOP, INDEX, (count,) if count else ())
         self.block = loop.block = []
         for pair in zip(variables, body(loop, current()), strict=True):
             self._append(Opcode.ASSIGN, pair[0].dtype, pair)
@@ -272,6 +278,15 @@ class Code:
             scalar := Scalar(self, opcode, dtype, operands, immediates, self._repeats)
         )
         return scalar
+
+
+def bits_type(dtype: np.dtype) -> np.dtype:
+    """Returns the type of a constant's immediates. A complex one has two."""
+    return np.dtype(f"u{dtype.itemsize // (1 + dtypes.is_complex(dtype))}")
+
+
+def _bits(array: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.ravel(array).view(bits_type(array.dtype)).tolist())
 
 
 def walk(block: Sequence[Scalar]) -> Iterator[Scalar]:

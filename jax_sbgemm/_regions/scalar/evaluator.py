@@ -3,12 +3,13 @@
 All problems form one block, and all lanes run in step. So it cannot find a missing barrier.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar
+from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, bits_type
 from jax_sbgemm._regions.scalar.opcodes import WITHOUT_VALUE, Opcode
 from jax_sbgemm._regions.scalar.semantics import SEMANTICS, convert, pivot_key
 
@@ -39,14 +40,18 @@ class _Machine:
         for buffer in program.sums:
             self._contents(buffer)[:] = 0
 
-    def run(self, block: Sequence[Scalar]) -> None:
+    def run(self, block: Sequence[Scalar]) -> bool:
+        """Returns False if it breaks."""
         for each in block:
             operands = [self._values[x] for x in each.operands]
             if each.opcode is Opcode.LOOP:
-                (count,) = np.unique(operands[0]).tolist()
-                for step in range(count):
+                for step in range(np.unique(operands[0]).item()) if operands else itertools.count():
                     self._values[each] = np.full(self._shape, step, each.dtype)
-                    self.run(each.block)
+                    if not self.run(each.block):
+                        break
+            elif each.opcode is Opcode.BREAK_UNLESS:
+                if not np.unique(operands[0]).item():
+                    return False
             elif each.opcode in WITHOUT_VALUE:
                 self._act(each, *operands)
             elif each.opcode is Opcode.MMA:
@@ -54,6 +59,7 @@ class _Machine:
             else:
                 value = convert(self._compute(each, *operands), each.dtype)
                 self._values[each] = np.broadcast_to(value, self._shape)
+        return True
 
     def result(self, buffer: Buffer) -> np.ndarray:
         slices = self._slices.get(buffer) or {0: self._copy_out(buffer)}
@@ -62,9 +68,9 @@ class _Machine:
     def _compute(self, instruction: Scalar, *operands: np.ndarray) -> Any:
         lane, immediates = self._lane, instruction.immediates
         match instruction.opcode:
-            case Opcode.CONSTANT:
-                bits = np.array(immediates, f"u{instruction.dtype.itemsize // len(immediates)}")
-                return bits.view(instruction.dtype)
+            case Opcode.CONSTANT | Opcode.TABLE:
+                table = np.array(immediates, bits_type(instruction.dtype)).view(instruction.dtype)
+                return table[operands]
             case Opcode.HAS_PROBLEM:
                 return True
             case Opcode.LANE_MASK:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from jax_sbgemm._regions.scalar.code import Program, Scalar, walk
 from jax_sbgemm._regions.scalar.opcodes import READS, WRITES, Opcode
 
-_ALWAYS_NEEDED = {Opcode.BARRIER, Opcode.COPY_IN, Opcode.COPY_OUT, Opcode.LOOP}
+_ALWAYS_NEEDED = {Opcode.BARRIER, Opcode.COPY_IN, Opcode.COPY_OUT, Opcode.LOOP, Opcode.BREAK_UNLESS}
 
 
 def optimized(program: Program) -> Program:
@@ -19,17 +19,21 @@ def _needed(program: Program) -> set[Scalar]:
     """Finds what leads to the results. A store counts only if its buffer is read later."""
     instructions = [*walk(program.body)]
     read, needed = {*program.outputs, *program.sums}, set[Scalar]()
-    assignments = [each for each in instructions if each.opcode is Opcode.ASSIGN]
+    writes = [each for each in instructions if each.opcode in (Opcode.ASSIGN, Opcode.STORE)]
+
+    def is_read(write: Scalar) -> bool:
+        if write.opcode is Opcode.ASSIGN:
+            return write.operands[0] in needed
+        return write.opcode is Opcode.STORE and write.buffer in read
+
     while True:
         for each in reversed(instructions):
-            is_read = each.opcode is Opcode.STORE and each.buffer in read
-            is_carried = each.opcode is Opcode.ASSIGN and each.operands[0] in needed
-            if each in needed or is_read or is_carried or each.opcode in _ALWAYS_NEEDED:
+            if each in needed or each.opcode in _ALWAYS_NEEDED or is_read(each):
                 needed.update((each, *each.operands))
                 if each.buffer:
                     read.add(each.buffer)
-        # A variable that only the next step reads shows after its assignment was passed.
-        if all(each in needed for each in assignments if each.operands[0] in needed):
+        # A carry that only the next step reads shows after its write was passed.
+        if all(each in needed for each in writes if is_read(each)):
             return needed
 
 

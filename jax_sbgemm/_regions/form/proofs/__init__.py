@@ -1,0 +1,1 @@
+"""Proves that a problem may leave a loop before the others do."""
