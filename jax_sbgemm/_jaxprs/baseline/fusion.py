@@ -14,7 +14,7 @@ from jax_sbgemm._ir import Formula
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
-from jax_sbgemm._jaxprs.dots import formula_of, formula_of_dot, is_product, types
+from jax_sbgemm._jaxprs.dots import dot_formula, formula_of, formula_of_dot, is_product, types
 from jax_sbgemm._kernels.calibration import STOCK_SOLVERS
 from jax_sbgemm._routes.route import NATIVE_ROUTES
 from jax_sbgemm._routes.xla.dots import Fuses, fuses
@@ -35,10 +35,21 @@ _LONGEST_CHAIN = 8
 
 def is_apart(equation: Any) -> bool:
     """Says whether it is priced apart from its neighbours. A product with a vector is not."""
+    if equation.primitive is lax.dot_general_p:
+        avals = (each.aval for each in equation.invars)
+        return _is_dot_apart(*avals, equation.params["dimension_numbers"])
     if is_product(equation):
-        formula = types(formula_of(equation))
-        return formula.is_symbolic or not formula.is_product or min(find_geometry(formula).mnk) > 1
+        return _is_product_apart(types(formula_of(equation)))
     return equation.primitive.name in _UNFUSED or any(jaxprs.inner_jaxprs(equation))
+
+
+@functools.lru_cache(maxsize=1024)  # The search for regions asks of each dot many times.
+def _is_dot_apart(lhs: Any, rhs: Any, numbers: lax.DotDimensionNumbers) -> bool:
+    return _is_product_apart(dot_formula(lhs, rhs, numbers, lhs.dtype, "default").with_types())
+
+
+def _is_product_apart(formula: Formula) -> bool:
+    return formula.is_symbolic or not formula.is_product or min(find_geometry(formula).mnk) > 1
 
 
 class Fusion:

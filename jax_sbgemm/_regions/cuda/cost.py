@@ -14,6 +14,9 @@ from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 # Beyond the values that are alive: for addresses, masks, and loads that start early.
 _SPARE_REGISTERS = 16
+# The fitted costs cover the copies of so many arrays. Each has code of its own, which runs once, so
+# with many more a warp mostly waits for instructions.
+_USUAL_ARRAYS, _INSTRUCTIONS_OF_A_COPY = 36, 160
 # What runs the instructions that are no arithmetic.
 _UNITS = {
     Opcode.SHUFFLE: "shuffle",
@@ -59,6 +62,9 @@ def count_work(region: Region, program: Program) -> Work:
         counts[unit] += instructions * each.repeats
         length += instructions
     accesses = region.inputs + region.outputs
+    copies = _INSTRUCTIONS_OF_A_COPY * max(len(accesses) - _USUAL_ARRAYS, 0)
+    counts["single"] += copies
+    length += copies
     copied = zip(accesses, program.inputs + program.outputs, strict=True)
     return Work(
         single=counts["single"],
