@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._regions.ir import CHUNK_BYTES
+from jax_sbgemm._regions.lower.splitting import Split
 from jax_sbgemm._regions.lower.team import Share, Team, Value
 from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
 
@@ -76,6 +77,14 @@ def sums(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
             count = factors[0].terms // size
             totals, done = team.loop(count, totals, k_tile), count * size
     return added(totals, range(done, factors[0].terms), lambda nth, at: factors[nth].read(team, at))
+
+
+def split_sum(team: Team, split: Split, *factors: Factor) -> Scalar:
+    total = team.code.constant(0, factors[0].accumulator)
+    for at, owned in split.terms:
+        pair = (each.read(team, each.elements[split.result.at, at]) for each in factors)
+        total = team.per_lane(owned).select(total.plus_product(*pair), total)
+    return split.total(team, total, Scalar.__add__)
 
 
 def _k_tile_sizes(factors: Sequence[Factor], tile: int) -> list[int]:

@@ -10,6 +10,7 @@ from jax_sbgemm._ir import dtypes, without
 from jax_sbgemm._regions.ir import Op, Role
 from jax_sbgemm._regions.lower import fma_sums, mma_sums
 from jax_sbgemm._regions.lower.fma_sums import Factor
+from jax_sbgemm._regions.lower.splitting import Split
 from jax_sbgemm._regions.lower.team import Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
@@ -44,7 +45,10 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     groups = without(kept, rows + columns), rows, without(columns, rows)
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
-    if mma_sums.pays(team, places, a):
+    if split := Split.of(team, *a.elements.shape, a.value.dtype):
+        shares, finish = [split.result], team.gathered
+        totals = [fma_sums.split_sum(team, split, a, b)]
+    elif mma_sums.pays(team, places, a):
         (shares, totals), finish = mma_sums.sums(team, places, a, b), team.stored
     else:
         shares, finish = team.share_out(result, is_product=True), team.gathered

@@ -1,5 +1,6 @@
 """Reductions and running totals."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower.elementwise import apply, widened
+from jax_sbgemm._regions.lower.splitting import FEWEST_TERMS, Split
 from jax_sbgemm._regions.lower.team import Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import BOOL
 from jax_sbgemm._regions.scalar.opcodes import Opcode
@@ -19,7 +21,6 @@ REDUCTIONS = {
     **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
 }
 RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
-_FEWEST_TERMS_TO_SPLIT = 8
 
 
 def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> Value:
@@ -28,9 +29,11 @@ def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> 
     count, length = terms.shape
     if length == 1:
         return operand.moved(lambda table: table.reshape(result.shape))
+    if name not in ("mul", "xor") and (split := Split.of(team, count, length, operand.dtype)):
+        return _fold_in_parts(team, name, result, operand, terms, split)
     # Lanes that would be idle take a part of the terms each.
     parts = min(team.lanes // count, math.isqrt(length))
-    if length >= _FEWEST_TERMS_TO_SPLIT and parts > 1:
+    if length >= FEWEST_TERMS and parts > 1:
         longest = ceil_divide(length, parts)
         parts = ceil_divide(length, longest)
         padded = np.pad(terms, [(0, 0), (0, parts * longest - length)], constant_values=-1)
@@ -54,6 +57,20 @@ def _fold(team: Team, name: str, result: ArrayType, operand: Value, terms: np.nd
             total = team.per_lane(at >= 0).select(apply(name, total.dtype, total, term), total)
         totals.append(total.converted(result.dtype))
     return team.gathered(result, shares, totals)
+
+
+def _fold_in_parts(
+    team: Team, name: str, result: ArrayType, operand: Value, terms: np.ndarray, split: Split
+) -> Value:
+    """A term that a lane repeats counts only in a sum."""
+    own = [widened(team.read(operand, terms[split.result.at, x.at])) for x in split.terms]
+    combine = functools.partial(apply, name, own[0].dtype)
+    if name == "add":
+        zero = team.code.constant(0, own[0].dtype)
+        pairs = zip(split.terms, own, strict=True)
+        own = [zero, *(team.per_lane(share.owned).select(x, zero) for share, x in pairs)]
+    total = split.total(team, functools.reduce(combine, own), combine)
+    return team.gathered(result, [split.result], [total.converted(result.dtype)])
 
 
 def lower_place_of_extreme(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> Value:

@@ -29,6 +29,7 @@ from jax_sbgemm._regions.scalar.lanes import per_lane
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 SHORTEST_LOOPED_SIDE = 12  # Of a matrix that compact code factors in loops.
+_KEPT_IN_A_WHILE = 128
 
 
 class Store(NamedTuple):
@@ -117,6 +118,8 @@ class Team:
     def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
         self.lanes, self.has_while, self.code = lanes, has_while, Code()
         self._most_kept, self.is_compact, self.most_padding = style
+        if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
+            self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
         self.keeps_all = math.isinf(style.most_kept)
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
