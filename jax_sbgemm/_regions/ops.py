@@ -9,6 +9,7 @@ import numpy as np
 from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
+from jax_sbgemm._regions.decompose import expansion, functions, threefry
 from jax_sbgemm._regions.form import axes
 from jax_sbgemm._regions.form.axes import Operation, Rule
 from jax_sbgemm._regions.ir import CONTROL_FLOW, Block, Op, Var
@@ -61,15 +62,27 @@ def _round(equation: Any, *, rounding_method: int) -> Operation | None:
 _FUNCTION = Record(elementwise.lower_function, axes.elementwise)
 _SCATTERING = "dimension_numbers", "mode", "update_jaxpr", "update_consts"
 _RESHAPES: Any = dict.fromkeys(("copy", "stop_gradient"), (axes.reshape, ()))
+_RESHAPES["pvary"] = axes.reshape, ["axes"]  # It changes only a type, within `shard_map`.
 
 OPS: dict[str, Record] = {
     **dict.fromkeys(elementwise.FUNCTIONS, _FUNCTION),
     "add": _FUNCTION._replace(aliases={"add_any": (lambda x: axes.elementwise(x, "add"), ())}),
     "round": Record(elementwise.lower_function, _round, ["rounding_method"]),
     "convert_element_type": Record(elementwise.lower_convert, axes.convert),
+    "bitcast_convert_type": Record(elementwise.lower_bitcast, axes.bitcast),
+    "threefry2x32": Record(threefry.lower_threefry, axes.aligned),
+    "expanded": Record(
+        expansion.lower_expanded,
+        aliases={
+            name: (axes.expanded, functions.PARAMETERS.get(name, ()))
+            for name in functions.DECOMPOSITIONS
+            if name not in elementwise.FUNCTIONS
+        },
+    ),
     "select_n": Record(elementwise.lower_select, axes.aligned),
     "integer_pow": Record(elementwise.lower_power, axes.aligned, ["y"]),
     "constant": Record(moves.lower_constant),
+    "empty": Record(moves.lower_empty, axes.aligned),
     "iota": Record(moves.lower_iota, axes.along("dimension"), ["dimension"]),
     "reshape": _move(
         axes.reshape, aliases={**_RESHAPES, "squeeze": (axes.squeeze, ["dimensions"])}

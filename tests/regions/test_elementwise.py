@@ -23,6 +23,8 @@ from region_forcing import run
 
 from jax_sbgemm._regions.cuda.instructions import FORMS
 from jax_sbgemm._regions.lower.elementwise import FUNCTIONS, kind_of
+from jax_sbgemm._regions.scalar.opcodes import Opcode
+from jax_sbgemm._regions.scalar.semantics import SEMANTICS
 
 pytestmark = pytest.mark.usefixtures("planned_for_gpu")
 
@@ -50,6 +52,7 @@ OF_REALS = {
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "erf": lambda x: np.vectorize(math.erf)(x.astype(float)),
     "erfc": lambda x: np.vectorize(math.erfc)(x.astype(float)),
+    "erf_inv": lambda x: SEMANTICS[Opcode.ERF_INV](x.astype(float)),
     "power -1": np.reciprocal,
     "power -2": lambda x: 1 / (x * x),
 }

@@ -90,6 +90,8 @@ INLINE u32 warp_ballot(bool it_is) { return __ballot_sync(~0u, it_is); }
 INLINE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
 INLINE u32 count_bits(u32 bits) { return __popc(bits); }
+INLINE int count_leading_zeros(u32 bits) { return __clz(bits); }
+INLINE u32 rotate_left(u32 word, int bits) { return __funnelshift_l(word, word, bits); }
 
 // Of what no thread writes, so that the load may pass the stores before it.
 INLINE i32 load_read_only(const i32* from) { return __ldg(from); }

@@ -234,6 +234,19 @@ INLINE T shift_right(T x, T by) {
 }
 
 template <class T>
+INLINE T population_count(T x) {
+  const u64 bits = unsigned_bits(x);
+  return count_bits(u32(bits)) + count_bits(u32(bits >> 32));
+}
+
+template <class T>
+INLINE T leading_zeros(T x) {
+  const u64 bits = unsigned_bits(x);
+  const int zeros = bits >> 32 ? count_leading_zeros(bits >> 32) : 32 + count_leading_zeros(bits);
+  return zeros - (64 - 8 * sizeof(T));
+}
+
+template <class T>
 INLINE bool is_within(T index, int most) {
   return index >= T(0) && u64(index) <= u64(most);
 }

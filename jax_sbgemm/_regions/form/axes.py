@@ -12,8 +12,9 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes, precision
 from jax_sbgemm._jaxprs.dots import formula_of, types
+from jax_sbgemm._regions.decompose.expansion import expansion
 from jax_sbgemm._regions.ir import Role
-from jax_sbgemm._regions.lower.elementwise import FUNCTIONS, kind_of
+from jax_sbgemm._regions.lower.elementwise import FUNCTIONS, kind_of, takes
 from jax_sbgemm._regions.lower.indexing import SCATTERS
 from jax_sbgemm._regions.lower.reductions import REDUCTIONS, RUNNING
 
@@ -59,12 +60,24 @@ def aligned(equation: Any, tied: Sequence[int] = (), name: str = "", **params: A
 
 
 def elementwise(equation: Any, name: str = "") -> Operation | None:
-    name, (dtype, *others) = (
-        name or equation.primitive.name,
-        {x.aval.dtype for x in equation.invars},
-    )
-    fits = kind_of(dtype) in FUNCTIONS[name] and not others
-    return aligned(equation, name=name) if fits else None
+    name = name or equation.primitive.name
+    if takes(name, [each.aval.dtype for each in equation.invars]):
+        return aligned(equation, name=name)
+    return expanded(equation)
+
+
+def expanded(equation: Any, **params: Any) -> Operation | None:
+    """Labels an elementwise primitive that has a decomposition."""
+    name, types = equation.primitive.name, tuple(each.aval.dtype for each in equation.invars)
+    if not expansion(name, types, **params):
+        return None
+    return aligned(equation, name="expanded", primitive=name, **params)
+
+
+def bitcast(equation: Any) -> Operation:
+    rank = min(map(len, shapes := _shapes(equation)))
+    labels = [[*range(rank), None][: len(shape)] for shape in shapes]
+    return Operation(equation.primitive.name, labels, {})
 
 
 def convert(equation: Any) -> Operation | None:

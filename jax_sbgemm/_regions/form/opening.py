@@ -1,6 +1,7 @@
 """Inlines what a region sees through: calls, linear solves, platform switches and pairs.
 
-Another library's primitive is inlined too, if JAX would lower it by tracing a function.
+Another library's primitive is inlined too, if JAX would lower it by tracing a function. Keys become
+their data, and operands of size 0 go.
 """
 
 import functools
@@ -17,24 +18,22 @@ from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._jaxprs.dataflow import without_dead_equations
 from jax_sbgemm._jaxprs.dots import types
 from jax_sbgemm._jaxprs.flattening import Flattener, Opened, substituted
+from jax_sbgemm._jaxprs.simplifying.literals import fold
 from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
 from jax_sbgemm._primitive import pair, pair_p
+from jax_sbgemm._regions.decompose import keys
+from jax_sbgemm._regions.decompose.empty import without_empty_operands
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
 _LONGEST_SIDE_OF_A_PAIR = 32
 _LARGEST_TABLE = LONGEST_SIDE**2
-_COPIES = ("copy", "stop_gradient", "select_n")  # A select, if its cases are all one array.
+_COPIES = ("copy", "stop_gradient")
 
 
 def _open(equation: Any) -> Opened | None:
     if not tags.allows_regions(equation) or equation.effects:
         return None
-    if equation.primitive is lax.dot_general_p and not all(equation.invars[0].aval.shape):
-        # Libraries multiply by an empty matrix for a term that a model lacks.
-        result = equation.outvars[0].aval
-        with jax.enable_x64():
-            return _traced(equation, lambda: lax.full(result.shape, 0, result.dtype), [])
     if equation.primitive is pair_p and _is_small_pair(equation):
         apart = functools.partial(pair.take_apart, **equation.params)
         with jax.enable_x64():
@@ -43,7 +42,21 @@ def _open(equation: Any) -> Opened | None:
     if is_foreign and (function := registries.function_behind(equation.primitive)):
         return _traced(equation, functools.partial(function, **equation.params), equation.invars)
     closed, arguments = jaxprs.what_runs_on_cuda(equation)
-    return closed and _with_tables(closed, arguments)
+    if closed:
+        return _with_tables(closed, arguments)
+    if not is_foreign and (function := _simpler(equation)):
+        with jax.enable_x64():
+            return _traced(equation, function, equation.invars)
+    return None
+
+
+def _simpler(equation: Any) -> Callable[..., Any] | None:
+    """Returns a function that does the same with what regions take, and costs XLA no more."""
+    if equation.primitive.name == "iota_2x32_shape":
+        return keys.counters(equation)
+    if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
+        return lambda x: lax.reshape(lax.transpose(x, order), equation.outvars[0].aval.shape)
+    return keys.on_data(equation) or without_empty_operands(equation)
 
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
@@ -81,12 +94,13 @@ def _is_small_table(constant: Any) -> bool:
 
 def simplified(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Returns the inlined and simplified jaxpr in which regions are sought."""
-    return simplify(without_dead_equations(_without_copies(flatten(jaxpr))), "cuda")
+    return simplify(without_dead_equations(fold(_without_copies(flatten(jaxpr)), flatten)), "cuda")
 
 
 def simplified_for_kernel(body: core.Jaxpr) -> core.Jaxpr:
     """Keeps the copies in a loop's body, so that a branch stores the carry only if it runs."""
-    return simplify(without_dead_equations(flatten_for_kernel(body)), "cuda")
+    folded = fold(flatten_for_kernel(body), flatten_for_kernel)
+    return simplify(without_dead_equations(folded), "cuda")
 
 
 def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
@@ -94,9 +108,8 @@ def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
     equations, originals = [], dict[core.Var, Any]()
     for equation in jaxpr.eqns:
         operands, name = substituted(equation.invars, originals), equation.primitive.name
-        first, *others = operands[name == "select_n" :] or [None]
-        is_copy = name in _COPIES and all(each is first for each in others)
-        is_same = is_copy and isinstance(first, core.Var) and first.aval == equation.outvars[0].aval
+        first = operands[0] if name in _COPIES else None
+        is_same = isinstance(first, core.Var) and first.aval == equation.outvars[0].aval
         if is_same and tags.allows_regions(equation):
             originals[equation.outvars[0]] = first
         else:

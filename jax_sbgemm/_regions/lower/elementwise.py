@@ -11,7 +11,7 @@ from jax_sbgemm._regions.lower.division import over_constant
 from jax_sbgemm._regions.lower.team import Team, Value, computed, constant
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
-from jax_sbgemm._regions.scalar.semantics import SEMANTICS
+from jax_sbgemm._regions.scalar.semantics import NUMBERS, SEMANTICS
 
 _F32 = np.dtype(np.float32)
 # Widening a 16-bit NaN would lose its sign.
@@ -51,11 +51,11 @@ FUNCTIONS = {
         "bi": "and or xor not",
         "ifc": "add sub mul div neg abs sign square",
         "if": "rem clamp",
-        "i": "shift_left shift_right_logical shift_right_arithmetic",
+        "i": "shift_left shift_right_logical shift_right_arithmetic population_count clz",
         "fc": "sqrt exp log pow",
         "c": "real imag conj",
         "f": "complex one_minus_square lt_to le_to is_finite floor ceil round rint rsqrt cbrt "
-        "logistic exp2 expm1 log2 log1p erf erfc "
+        "logistic exp2 expm1 log2 log1p erf erfc erf_inv "
         "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh",
     }.items()
     for name in names.split()
@@ -64,6 +64,11 @@ FUNCTIONS = {
 
 def kind_of(dtype: np.dtype) -> str:
     return "f" if dtypes.is_half(dtype) else dtype.kind.replace("u", "i")
+
+
+def takes(name: str, operands: Sequence[np.dtype]) -> bool:
+    """Says whether it is one of `FUNCTIONS`, for operands of these types."""
+    return len({*operands}) == 1 and kind_of(operands[0]) in FUNCTIONS.get(name, "")
 
 
 def widened(scalar: Scalar) -> Scalar:
@@ -119,16 +124,16 @@ def lower_select(team: Team, op: Op, *operands: Value) -> Value:
     known = [each.known for each in operands]
     if operands[0].dtype == BOOL and len(known) == 3 and all(x is not None for x in known):
         return constant(np.where(known[0], known[2], known[1]))  # type: ignore[arg-type]
+    return mapped(team, op, operands, select)
 
-    def element(which: Scalar, chosen: Scalar, *cases: Scalar) -> Scalar:
-        if which.dtype == BOOL:
-            return which.select(cases[0], chosen) if cases else chosen
-        index = case_of(which, 1 + len(cases))
-        for nth, case in enumerate(cases, 1):
-            chosen = index.equals(nth).select(case, chosen)
-        return chosen
 
-    return mapped(team, op, operands, element)
+def select(which: Scalar, chosen: Scalar, *cases: Scalar) -> Scalar:
+    if which.dtype == BOOL:
+        return which.select(cases[0], chosen) if cases else chosen
+    index = case_of(which, 1 + len(cases))
+    for nth, case in enumerate(cases, 1):
+        chosen = index.equals(nth).select(case, chosen)
+    return chosen
 
 
 def case_of(which: Scalar, count: int) -> Scalar:
@@ -139,19 +144,51 @@ def case_of(which: Scalar, count: int) -> Scalar:
 
 
 def lower_power(team: Team, op: Op, operand: Value, *, y: int) -> Value:
+    return mapped(team, op, [operand], lambda x: power(x, y))
+
+
+def power(x: Scalar, y: int) -> Scalar:
     """Squares and multiplies in JAX's order, and rounds where that does."""
-    multiply = functools.partial(apply, "mul", operand.dtype)
+    multiply = functools.partial(apply, "mul", x.dtype)
+    one, factors = x.code.constant(1, x.dtype), []
+    for bit in reversed(f"{abs(y):b}"):
+        if bit == "1":
+            factors.append(x)
+        x = multiply(x, x)
+    product = functools.reduce(multiply, factors) if y else one
+    return apply("div", x.dtype, one, product) if y < 0 else product
 
-    def element(x: Scalar) -> Scalar:
-        one, factors = team.code.constant(1, x.dtype), []
-        for bit in reversed(f"{abs(y):b}"):
-            if bit == "1":
-                factors.append(x)
-            x = multiply(x, x)
-        power = functools.reduce(multiply, factors) if y else one
-        return apply("div", x.dtype, one, power) if y < 0 else power
 
-    return mapped(team, op, [operand], element)
+def bitcast(x: Scalar, dtype: np.dtype) -> Scalar:
+    """Both types have one size."""
+    if x.dtype == dtype:
+        return x
+    return x.code.apply(Opcode.BITCAST, dtype, x, immediates=(NUMBERS.index(dtype),))
+
+
+def lower_bitcast(team: Team, op: Op, operand: Value) -> Value:
+    """The narrower type has a last axis for the parts of the wider, the lowest first."""
+    dtype, before, after = op.type.dtype, operand.dtype.itemsize, op.type.dtype.itemsize
+    if before == after:
+        return mapped(team, op, [operand], lambda x: bitcast(x, dtype), is_cheap=True)
+    narrow, wide = (np.dtype(f"u{size}") for size in sorted((before, after)))
+    count, bits = wide.itemsize // narrow.itemsize, 8 * narrow.itemsize
+    source = team.materialized(operand) if after < before else operand
+
+    def part(at: np.ndarray) -> Scalar:
+        whole = bitcast(team.read(source, at // count), wide)
+        shift = team.per_lane((at % count * bits).astype(wide))
+        return bitcast(apply("shift_right_logical", wide, whole, shift).converted(narrow), dtype)
+
+    def whole(at: np.ndarray) -> Scalar:
+        parts = (bitcast(team.read(source, at * count + nth), narrow) for nth in range(count))
+        shifted = (
+            apply("shift_left", wide, x.converted(wide), team.code.constant(nth * bits, wide))
+            for nth, x in enumerate(parts)
+        )
+        return bitcast(functools.reduce(functools.partial(apply, "or", wide), shifted), dtype)
+
+    return computed(op.type, part if after < before else whole)
 
 
 def _known_integers(operands: Sequence[Value]) -> list[np.ndarray]:

@@ -93,6 +93,10 @@ def lower_iota(_: Team, op: Op, *, dimension: int) -> Value:
     return constant(np.indices(shape)[dimension].astype(dtype))
 
 
+def lower_empty(_: Team, op: Op) -> Value:
+    return constant(np.zeros(*op.type))
+
+
 def lower_constant(_: Team, op: Op, *, content: bytes) -> Value:
     shape, dtype = op.type
     return constant(np.frombuffer(content, dtype).reshape(shape))

@@ -5,6 +5,7 @@ dtype. A target may differ in the last bits of a float, as two implementations o
 """
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._regions.scalar.opcodes import Opcode
+
+# BITCAST's immediate is the place of its dtype among these.
+NUMBERS = tuple(map(np.dtype, dtypes.SHORT_NAMES))
 
 
 def convert(x: Any, dtype: np.dtype) -> np.ndarray:
@@ -95,6 +99,18 @@ def _round_away(x: Any) -> Any:
     return np.where(abs(x - np.trunc(x)) == 0.5, x + np.copysign(0.5, x), np.rint(x))
 
 
+def _erf_inv(x: float) -> float:
+    if not 0 < abs(x) < 1:
+        return x if x == 0 else x * math.inf if abs(x) == 1 else math.nan
+    y = math.copysign(statistics.NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2), x)
+    # A step of Newton's restores what 1 - |x| lost.
+    return y - (math.erf(y) - x) * math.exp(y * y) * math.sqrt(math.pi) / 2 if abs(x) < 0.5 else y
+
+
+def _leading_zeros(x: Any) -> Any:
+    return sum(_unsigned(x) >> shift == 0 for shift in range(8 * x.itemsize))
+
+
 _AS_IN_NUMPY = (
     "add abs square conj real imag sqrt cbrt exp exp2 expm1 log log2 log1p pow floor ceil rint "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
@@ -135,8 +151,13 @@ SEMANTICS: dict[Opcode, Callable[..., Any]] = {
     Opcode.LOGISTIC: lambda x: 1 / (1 + np.exp(-x)),
     Opcode.ERF: np.vectorize(math.erf),
     Opcode.ERFC: np.vectorize(math.erfc),
+    Opcode.ERF_INV: np.vectorize(_erf_inv, [float]),
+    Opcode.POPULATION_COUNT: lambda x: np.bitwise_count(_unsigned(x)),
+    Opcode.CLZ: _leading_zeros,
     Opcode.ROUND: _round_away,
     Opcode.CONVERT: lambda x: x,
+    Opcode.BITCAST: lambda x, nth: x.view(NUMBERS[nth]),
+    Opcode.ROTATE_LEFT: lambda x, bits: x << bits | x >> (32 - bits),
     Opcode.SELECT: np.where,
     Opcode.BOTH: np.logical_and,
     Opcode.EITHER: np.logical_or,

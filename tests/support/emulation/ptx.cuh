@@ -59,6 +59,8 @@ inline u32 warp_ballot(bool it_is) {
 
 inline int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline int count_leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
+inline u32 rotate_left(u32 word, int bits) { return word << bits | word >> (32 - bits); }
 inline i32 load_read_only(const i32* from) { return *from; }
 
 template <class T>
@@ -69,10 +71,23 @@ T unknown_to_compiler(T place) {
 inline f32 fused_multiply_add(f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }
 inline f64 fused_multiply_add(f64 x, f64 y, f64 z) { return __builtin_fma(x, y, z); }
 
-// CUDA has it beside the C library's functions.
+// CUDA has these beside the C library's functions.
 template <class T>
 T rsqrt(T x) {
   return 1 / __builtin_sqrtl(x);
+}
+
+// By Newton's method from 0, which approaches the root from below.
+template <class T>
+T erfinv(T x) {
+  const long double size = __builtin_fabsl(x);
+  if (!(size < 1)) return size == 1 ? x * __builtin_inf() : __builtin_nan("");
+  long double y = 0;
+  for (long double step = 1; step > y * 1e-12; y += step) {
+    const long double gap = size < 0.5 ? size - __builtin_erfl(y) : __builtin_erfcl(y) - (1 - size);
+    step = gap * __builtin_expl(y * y) * 0.886226925452758013649L;
+  }
+  return __builtin_copysignl(y, x);
 }
 
 inline f32 approximate_reciprocal(f32 x) {

@@ -1,0 +1,1 @@
+"""Primitives written in terms of simpler ones, in plain JAX."""
