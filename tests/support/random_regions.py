@@ -96,6 +96,34 @@ def iterated(rng, x, y, at):
     return y * v[None]
 
 
+def nested(rng, x, y, at):
+    """Two while loops, with a record that each step updates in one place."""
+    start, factor = lax.stop_gradient((x, bounded(y)))
+    takes_rows = rng.random() < 0.5
+
+    def inner(carry):
+        count, z, record = carry
+        updated = record.at[count].set(z[0]) if takes_rows else record.at[at[0], count].set(z.sum())
+        return count + 1, bounded(z @ factor + record[count - 1][None]), updated
+
+    def outer(carry):
+        _, z, record = lax.while_loop(lambda x: x[0] < (at[-1] + carry[0]) % 4, inner, carry)
+        return carry[0] + 1, z, record
+
+    return x + rng.choice(lax.while_loop(lambda x: x[0] < at[0] % 3, outer, (0, start, factor))[1:])
+
+
+def staged(rng, x, y, at):
+    """All problems take the same branch, and read a table by the step's number."""
+    weights = np.linspace(0.1, 1, 3 * len(x)).reshape(3, -1).astype(x.real.dtype)
+    cases = [lambda z: bounded(z @ y), lambda z: z, lambda z: z - jnp.trace(z) * y / len(x)]
+
+    def stage(nth, z):
+        return lax.switch(nth, cases, z) * jnp.asarray(weights)[nth][None].astype(x.dtype)
+
+    return lax.fori_loop(rng.randrange(2), 3, stage, x)
+
+
 FIRST_STEPS = [
     lambda rng, x, y, at: x @ y,
     lambda rng, x, y, at: x.T.conj() @ y - y,
@@ -129,7 +157,17 @@ FIRST_STEPS = [
     lambda rng, x, y, at: jax.checkpoint(jnp.matmul)(x, y),
 ]
 # Add new ones here: tests name programs by the numbers that draw them from the first.
-STEPS = [*FIRST_STEPS, repeated, padded, cancelling, far_scales, recurrent, iterated]
+STEPS = [
+    *FIRST_STEPS,
+    repeated,
+    padded,
+    cancelling,
+    far_scales,
+    recurrent,
+    iterated,
+    nested,
+    staged,
+]
 
 
 @dataclass

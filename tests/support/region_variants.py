@@ -45,6 +45,29 @@ def joined(a, shared, strided, at):
     return [stack, last.mT @ last @ start, (last @ a).sum(0)]
 
 
+def whiles(a, shared, strided, at):
+    """Nested, with branches, tables, and a record in which some steps' updates do not fit."""
+    weights = np.linspace(0, 1, 3, dtype=a.dtype)
+
+    def problem(a, at):
+        def inner(carry):
+            nth, x, record = carry
+            x = jnp.sin(x @ shared + record[at[0], 0][None] * jnp.asarray(weights)[nth])
+            return nth + 1, x / (1 + abs(x).sum()), record.at[nth + at[2]].set(x)
+
+        def stage(nth, carry):
+            x, record = jax.lax.while_loop(lambda x: x[0] < at[1], inner, (0, *carry))[1:]
+            return jax.lax.cond(nth == 1, lambda: x @ a, lambda: x), record
+
+        def outer(carry):
+            return carry[0] + 1, *jax.lax.fori_loop(0, 2, stage, carry[1:])
+
+        start = 0, a, jnp.zeros((len(a) + 3, *a.shape), a.dtype)
+        return jax.lax.while_loop(lambda carry: carry[0] < at[0], outer, start)
+
+    return jax.vmap(problem)(a, at)
+
+
 def slices(a, shared, strided, at):
     """The last slice ends where its array does."""
     return [jnp.sin(a[0:-2:2] @ a[1:-1:2] @ shared) + a[2::2]]
@@ -100,4 +123,6 @@ REGION_VARIANTS = [
     RegionVariant("float32", 5, 8, 133, joined),
     RegionVariant("float32", 8, 4, 257, slices),
     RegionVariant("complex64", 14, 16, 19, solves, compact=True),
+    RegionVariant("float32", 3, 1, 71, whiles),
+    RegionVariant("float64", 6, 4, 69, whiles),
 ]

@@ -27,6 +27,7 @@ from jax_sbgemm._rewrite.ragged import stock
 from jax_sbgemm._routes.choice import Choice
 
 _MOST_NAMES, _MOST_ENDS, _MOST_PRODUCTS = 5, 4, 2  # That are shown of a region.
+_JAX_NAMES = {"for": "scan", "switch": "cond"}
 
 
 class Row(NamedTuple):
@@ -112,7 +113,7 @@ def of_region(found: Found, number: int, jaxpr: core.Jaxpr, gpu: Gpu) -> Entry:
     counts = collections.Counter(each.operation.kind for each in members)
     first = sorted(counts, key=lambda x: (not is_heavy(x), -counts[x]))
     held = _some(
-        [f"{counts[name]} {'scan' if name == 'for' else name}" for name in first], _MOST_NAMES, ", "
+        [f"{counts[name]} {_JAX_NAMES.get(name, name)}" for name in first], _MOST_NAMES, ", "
     )
     reasons = (
         "another region" if x.primitive is region_p else f"{x.primitive}: {why}"
@@ -124,14 +125,14 @@ def of_region(found: Found, number: int, jaxpr: core.Jaxpr, gpu: Gpu) -> Entry:
     text = f"Region {number}, of {found.problems:,} problems, holds {held}. It ends at {ends}."
 
     heavy = [x.equation for x in members if is_heavy(x.operation.kind) and not x.operation.body]
-    scans = [x.equation.params["length"] for x in members if x.operation.kind == "for"]
-    lines = [f"a scan of {length:,} steps" for length in scans[:1]]
+    loops = [x.equation for x in members if x.operation.kind in ("for", "while")]
+    lines = [*map(with_shapes, loops[:1])]
     if heavy:
         lines += (
             _some([*dict.fromkeys(map(with_shapes, heavy))], _MOST_PRODUCTS, "\n"),
             "full precision",
         )
-    elif not scans:
+    elif not loops:
         starts = (each.equation for each in members if ends_kernel(each.equation))
         lines = [_some([*dict.fromkeys(map(with_shapes, starts))], _MOST_PRODUCTS, "\n")]
     of_members = map(sources.source_of, [*heavy, *(each.equation for each in members)])

@@ -1,5 +1,6 @@
 """What `explain` says of an equation that is left to XLA, and of what keeps it out."""
 
+import functools
 from typing import Any
 
 from jax import lax
@@ -14,6 +15,7 @@ from jax_sbgemm._regions.ops import PRIMITIVES, is_heavy
 from jax_sbgemm._rewrite.pipeline import Decisions
 
 _FUSED = "XLA fuses it with its neighbours"
+_CONTROL_FLOW = lax.scan_p, lax.while_p, lax.cond_p
 
 
 def entry(equation: Any, cost: Cost, reason: str) -> Entry:
@@ -26,12 +28,18 @@ class Reasons:
     def __init__(self, decisions: Decisions, has_regions: bool) -> None:
         self._decisions, self._has_regions = decisions, has_regions
 
+    @functools.cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self._decisions.jaxpr)
+
     def of(self, equation: Any) -> str:
         name = equation.primitive.name
-        is_loop = equation.primitive in (lax.scan_p, lax.while_p)
-        if not is_loop and not is_heavy(name) and name not in ("dot_general", sources.RAGGED_DOT):
-            if equation.primitive is lax.cond_p:
-                return "regions take only the branches that vmap turns into selects"
+        has_blocks = equation.primitive in _CONTROL_FLOW
+        if (
+            not has_blocks
+            and not is_heavy(name)
+            and name not in ("dot_general", sources.RAGGED_DOT)
+        ):
             return _FUSED if name in PRIMITIVES else "this library has no kernel for it"
         if not tags.is_tagged(equation):
             return "it is not under accelerate"
@@ -45,24 +53,25 @@ class Reasons:
             return "regions are off for it"
         if not self._has_regions:
             return "regions need an NVIDIA GPU of sm_80 or later, and our kernels"
-        if equation.primitive is lax.while_p:
-            return "regions do not take while loops"
-        sides = () if is_loop else equation.invars[0].aval.shape[-2:]
+        sides = () if has_blocks else equation.invars[0].aval.shape[-2:]
         if any(isinstance(each, int) and each > LONGEST_SIDE for each in sides):
             return f"regions take matrices of up to {LONGEST_SIDE}x{LONGEST_SIDE}"
         refusals = (self._decisions.refusals.get(each) for each in equation.outvars[:1])
-        reason = next(refusals, None) or (is_loop and _keeps_out(equation))
+        reason = next(refusals, None) or (has_blocks and _keeps_out(equation, self._dataflow))
         return reason or finding.UNPAID
 
 
-def _keeps_out(scan: Any) -> str:
-    """Names the largest operation in a scan's body that regions do not take, if there is one."""
-    dataflow = Dataflow(opening.simplified_for_kernel(jaxprs.body(scan).jaxpr))
-    operations = ((each, scans.operation_of(each, dataflow)) for each in dataflow.equations)
-    refused = [each for each, operation in operations if not operation or operation.stacks]
+def _keeps_out(owner: Any, outside: Dataflow) -> str:
+    """Names the largest operation in a loop or a branch that regions do not take, if any."""
+    bodies = [Dataflow(opening.simplified_for_kernel(x)) for x in jaxprs.inner_jaxprs(owner)]
+    operations = ((x, own, scans.operation_of(x, own)) for own in bodies for x in own.equations)
+    refused = [(x, own) for x, own, operation in operations if not operation or operation.stacks]
     if not refused:
-        return ""
-    equation = max(refused, key=lambda x: sum(map(count_bytes, x.outvars)))
+        is_coupled = owner.primitive is lax.while_p and not scans.operation_of(owner, outside)
+        return "a problem's result may depend on how long the others run" if is_coupled else ""
+    equation, within = max(refused, key=lambda x: sum(map(count_bytes, x[0].outvars)))
+    if equation.primitive in _CONTROL_FLOW and (reason := _keeps_out(equation, within)):
+        return reason
     source = sources.source_of(equation)
     is_named = source.function not in ("", equation.primitive.name)
     called = f" from JAX's {source.function}" if is_named else ""

@@ -46,12 +46,12 @@ def fused_seconds(dataflow: Dataflow, positions: Collection[int], gpu: Gpu) -> f
         if kernel.ends_at_reduction:
             return own
         producers = (dataflow.defined_at.get(each, -1) for each in kernel.reads)
-        if any(x in positions and is_apart(dataflow.equations[x]) for x in producers):
+        if any(x in positions and _may_absorb(dataflow.equations[x]) for x in producers):
             return 0
         consumers = (
             dataflow.equations[x] for x in dataflow.consumers_of(kernel.root) if x in positions
         )
-        if not (calls := [*filter(is_apart, consumers)]):
+        if not (calls := [*filter(_may_absorb, consumers)]):
             return own
         products = [types(formula_of(each)) for each in calls if is_product(each)]
         if not products or views.source(root.outvars[0], dataflow, _FOLDED) in kernel.reads:
@@ -82,6 +82,11 @@ def boundary_bytes(dataflow: Dataflow, positions: Collection[int]) -> int:
             if any(is_fused(x) for x in dataflow.used_at[variable] if x not in positions):
                 crossing.add(variable)
     return sum(map(count_bytes, crossing))
+
+
+def _may_absorb(equation: Any) -> bool:
+    """Says whether it is a call that might take in the work around it. Control flow cannot."""
+    return is_apart(equation) and equation.primitive.name not in ("scan", "while", "cond")
 
 
 def _written_bytes(dataflow: Dataflow, product: Any) -> int:

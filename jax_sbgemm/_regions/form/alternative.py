@@ -1,5 +1,6 @@
 """The least time that a region's equations would take without it."""
 
+import statistics
 from collections.abc import Collection, Iterable
 
 from jax import lax
@@ -34,8 +35,13 @@ def library_calls(graph: Graph, positions: Iterable[int] | None = None) -> list[
     return [*filter(is_call, graph.positions if positions is None else positions)]
 
 
-def least_seconds(graph: Graph, positions: Collection[int], gpu: Gpu, with_fused: bool) -> float:
-    """Prices the library calls, and `with_fused` the work around them too."""
+def least_seconds(
+    graph: Graph, positions: Collection[int], gpu: Gpu, with_fused: bool, is_step: bool = False
+) -> float:
+    """Prices the library calls, and `with_fused` the work around them too.
+
+    A branch counts as its briefest case. In a loop's step, it counts as their mean.
+    """
     total = least.fused_seconds(graph, positions, gpu) if with_fused else 0
     sorts = [x for x in positions if with_fused and graph.equations[x].primitive.name == "sort"]
     for nth in library_calls(graph, positions) + sorts:
@@ -43,13 +49,14 @@ def least_seconds(graph: Graph, positions: Collection[int], gpu: Gpu, with_fused
         if not blocks:
             total += least.seconds_apart(graph, nth, gpu)
         elif (equation := graph.equations[nth]).primitive is lax.cond_p:
-            total += HOST_WAIT + min(least_seconds(x, x.positions, gpu, with_fused) for x in blocks)
+            cases = [least_seconds(x, x.positions, gpu, with_fused, is_step) for x in blocks]
+            total += HOST_WAIT + (statistics.fmean(cases) if is_step else min(cases))
         elif equation.primitive is lax.while_p:
-            step = sum(least_seconds(x, x.positions, gpu, with_fused=True) for x in blocks)
+            step = sum(least_seconds(x, x.positions, gpu, True, is_step=True) for x in blocks)
             is_cached = sum(map(count_bytes, equation.invars)) < L2_BYTES
             total += USUAL_STEPS * (HOST_WAIT + step / (L2_OVER_MEMORY if is_cached else 1))
         elif library_calls(body := blocks[0]):
-            step = least_seconds(body, body.positions, gpu, with_fused)
+            step = least_seconds(body, body.positions, gpu, with_fused, is_step=True)
             total += equation.params["length"] * max(step, FASTEST_SCAN_STEP)
         else:
             # What a step reads may still be in the L2 cache.

@@ -110,7 +110,8 @@ def _blocks(flat: Sequence[core.Jaxpr]) -> list[Inner]:
 
 def _unread(blocks: Sequence[Inner]) -> set[int]:
     jaxprs = [each.jaxpr for each in blocks]
-    atoms = (x for own in jaxprs for each in own.eqns for x in each.invars)
+    pairs = (x for each in blocks for x in zip(each.jaxpr.eqns, each.operations, strict=True))
+    atoms = (x for it, own in pairs for nth, x in enumerate(it.invars) if nth not in own.skipped)
     read = {*variables(atoms), *variables(x for each in jaxprs for x in each.outvars)}
     arguments = zip(*(each.invars for each in jaxprs), strict=True)
     return {nth for nth, own in enumerate(arguments) if read.isdisjoint(own)}

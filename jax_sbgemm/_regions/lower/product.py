@@ -45,7 +45,7 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     groups = without(kept, rows + columns), rows, without(columns, rows)
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
-    if split := Split.of(team, *a.elements.shape, a.value.dtype):
+    if split := Split.of(team, len(a.elements), a.terms, a.value.dtype):
         shares, finish = [split.result], team.gathered
         totals = [fma_sums.split_sum(team, split, a, b)]
     elif mma_sums.pays(team, places, a):

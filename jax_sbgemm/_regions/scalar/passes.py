@@ -1,16 +1,21 @@
-"""Removes the instructions that no result needs, and the barriers that order nothing."""
+"""Removes dead instructions and idle barriers, and moves invariant loads out of short loops."""
 
 from collections.abc import Callable, Sequence
 
-from jax_sbgemm._regions.scalar.code import Program, Scalar, walk
+from jax_sbgemm._regions.scalar.code import BOOL, Program, Scalar, count_words, walk
 from jax_sbgemm._regions.scalar.opcodes import READS, WRITES, Opcode
 
 _ALWAYS_NEEDED = {Opcode.BARRIER, Opcode.COPY_IN, Opcode.COPY_OUT, Opcode.LOOP, Opcode.BREAK_UNLESS}
+_ADDRESSES = {
+    *(Opcode.CONSTANT, Opcode.LANE_FIELDS, Opcode.LANE_TABLE, Opcode.SCALE, Opcode.ALIGNED_BASE)
+}
+_LONGEST_STEP, _MOST_HOISTED_WORDS = 300, 64
 
 
 def optimized(program: Program) -> Program:
     """The loops of `program` are changed in place."""
     body = _filtered(program.body, _needed(program).__contains__)
+    body = _hoisted(body)
     idle = _idle_barriers(body)
     return program._replace(body=_filtered(body, lambda each: each not in idle))
 
@@ -35,6 +40,37 @@ def _needed(program: Program) -> set[Scalar]:
         # A carry that only the next step reads shows after its write was passed.
         if all(each in needed for each in writes if is_read(each)):
             return needed
+
+
+def _hoisted(block: Sequence[Scalar]) -> list[Scalar]:
+    """A target's compiler cannot move a load past a barrier."""
+    result, repeats = list[Scalar](), min(each.repeats for each in block)
+    for each in block:
+        if each.block:
+            each.block = _hoisted(each.block)
+        if moved := _invariant_loads(each):
+            each.block = [x for x in each.block if x not in moved]
+            result += (Scalar(each.code, Opcode.BARRIER, BOOL, (), (), 0), *moved)
+            for instruction in result[-1 - len(moved) :]:
+                instruction.repeats = repeats
+        result.append(each)
+    return result
+
+
+def _invariant_loads(loop: Scalar) -> dict[Scalar, None]:
+    """Lists them in order, with their addresses. A long step needs the registers for itself."""
+    within = [*walk(loop.block)]
+    is_branch = loop.operands and loop.operands[0].constant is None
+    if is_branch or len(within) > _LONGEST_STEP or any(each.block for each in within):
+        return {}
+    written, changing = {each.buffer for each in within if each.opcode in WRITES}, {loop}
+    for each in within:
+        is_load = each.opcode is Opcode.LOAD and each.buffer not in written
+        if not (is_load or each.opcode in _ADDRESSES) or not changing.isdisjoint(each.operands):
+            changing.add(each)
+    invariant = dict.fromkeys(each for each in within if each not in changing)
+    words = sum(count_words(each.dtype) for each in invariant if each.opcode is Opcode.LOAD)
+    return invariant if 0 < words <= _MOST_HOISTED_WORDS else {}
 
 
 def _idle_barriers(body: Sequence[Scalar]) -> set[Scalar]:
