@@ -83,6 +83,7 @@ class Strides(NamedTuple):
     problem: tuple[Digit, ...]
     element: tuple[Digit, ...]
     start: int = 0
+    step: int = 0  # From one slice of a stack to the next, unless whole slices follow one another.
 
 
 class Access(NamedTuple):
@@ -118,7 +119,8 @@ class Access(NamedTuple):
         """The elements of a strided array that one aligned copy can move, or 0 if scattered."""
         if not self.strides or any(x.stride != x.unit for x in self.strides.element):
             return 0
-        starts = self.strides.start, *(each.stride for each in self.strides.problem)
+        problem, _, start, step = self.strides
+        starts = start, step, *(each.stride for each in problem)
         return math.gcd(CHUNK_BYTES // self.type.dtype.itemsize, self.size, self.total, *starts)
 
     def moved_bytes(self, problems: int) -> int:

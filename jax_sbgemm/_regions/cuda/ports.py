@@ -18,16 +18,16 @@ def declare_array(
         is_at_floor and buffer.stride > access.size and piece < LINE_BYTES
     )
     if access.strides:
-        problem, element, start = access.strides
+        problem, element, start, step = access.strides
         strides = f"Strided<{start}, {_digits(problem)}, {_digits(element)}>"
     else:
-        strides = "Common" if access.is_shared and buffer.stride else "Packed"
+        strides, step = "Common" if access.is_shared and buffer.stride else "Packed", 0
     return (
         f"struct {name} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
         f"using Strides = {strides}; static constexpr Port port = {{.buffer = {nth}, "
         f".offset = {offset}, .size = {access.size}, .row = {buffer.row}, "
         f".pitch = {buffer.pitch}, .stride = {buffer.stride}, .total = {access.total}, "
-        f".chunk = {access.chunk}, .is_cached = {int(is_cached)}}}; }};"
+        f".step = {step}, .chunk = {access.chunk}, .is_cached = {int(is_cached)}}}; }};"
     )
 
 

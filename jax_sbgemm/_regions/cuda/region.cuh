@@ -11,6 +11,7 @@ struct Port {
   int size, row, pitch;  // Of one problem.
   int stride;            // From one problem to the next, or 0 if they share the array.
   i64 total;             // Of an array that lacks a batch axis or is sliced, and otherwise 0.
+  i64 step;              // From one slice of a stack to the next, or 0 if they follow one another.
   int chunk;       // With strides, what one aligned copy can move. 0 if they scatter a problem.
   bool is_cached;  // Whether its copies pass through the L1 cache.
 };
@@ -146,7 +147,7 @@ struct Group {
     constexpr int width = widest * sizeof(T) < 4 ? 1 : widest;
     T* shared = buffer<T>(port.offset, 0);
     T* global = static_cast<T*>(arguments.buffer[port.buffer].data);
-    global += slice * (port.total ? port.total : problems * port.size);
+    global += slice * (port.step ? port.step : port.total ? port.total : problems * port.size);
 
     const bool is_aligned = reinterpret_cast<u64>(global) % (width * sizeof(T)) == 0;
     const bool is_full = is_shared || first + teams <= problems;

@@ -4,12 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._jaxprs import views
+from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.dataflow import count_bytes
 from jax_sbgemm._regions.form.graph import Graph, Member, is_packed
 from jax_sbgemm._regions.ir import Access, Digit, Placement, Strides
+from jax_sbgemm._regions.ops import operation_of
 
 Placed = tuple[Any, Placement]  # An array, with where its batch axes are.
 
@@ -28,10 +32,21 @@ def access_of(member: Member, array: Placed) -> Access:
 def in_place(
     graph: Graph, access: Access, member: Member, array: Placed
 ) -> tuple[Access, core.Var]:
-    """Returns an input's access and array. A slice of whole problems is read from its source."""
+    """Returns an input's access and array.
+
+    A slice of whole problems, or a transposed stack, is read from its source.
+    """
     variable, placement = array
+    if access.steps:
+        source, order = variable, [*range(variable.aval.ndim)]
+        for _ in range(views.MOST_IN_A_ROW):
+            producer: Any = graph.producer(source)
+            if not _transposes(producer):
+                break
+            source, order = producer.invars[0], [producer.params["permutation"][x] for x in order]
+        return _transposed(access, member, array, source, order)
     equation = graph.slice_behind(variable)
-    if not equation or access.total or access.steps:
+    if not equation or access.total:
         return access, variable
     source, window = equation.invars[0], views.window(equation)
     assert window
@@ -43,6 +58,38 @@ def in_place(
     # A shorter piece would leave most of what memory delivers unused.
     is_long = access.nbytes >= _SECTOR_BYTES or 4 * count_bytes(variable) >= count_bytes(source)
     return (sliced, source) if sliced.chunk and is_long else (access, variable)
+
+
+def in_final_place(
+    graph: Graph, access: Access, member: Member, array: Placed
+) -> tuple[Access, core.Var]:
+    """Returns an output's access and array. A stack that XLA would only transpose is written so."""
+    consumer: Any = graph.only_consumer(array[0])
+    if not access.steps or not _transposes(consumer):
+        return access, array[0]
+    # XLA fuses a transpose into any other consumer for free, and two in a row cancel.
+    if not any(not each or is_apart(each) for each in graph.consumers(consumer.outvars[0])):
+        return access, array[0]
+    order = np.argsort(consumer.params["permutation"]).tolist()
+    return _transposed(access, member, array, consumer.outvars[0], order)
+
+
+def _transposes(equation: Any) -> bool:
+    is_transpose = equation and equation.primitive is lax.transpose_p and operation_of(equation)
+    return bool(is_transpose) and isinstance(equation.invars[0], core.Var)
+
+
+def _transposed(
+    access: Access, member: Member, stack: Placed, stored: Any, order: Sequence[int]
+) -> tuple[Access, core.Var]:
+    """Takes `stored` for the stack, if that pays. `order` has its axis for each of the stack's."""
+    if order == sorted(order):
+        return access, stored
+    step, *units = (_units(stored.aval.shape)[axis] for axis in order)
+    strides = _strides(access, member.on_chip(*stack)[1], member.extents, units)
+    strided = access._replace(strides=strides._replace(step=step))
+    is_long = strided.chunk and access.nbytes >= _SECTOR_BYTES and not access.total
+    return (strided, stored) if is_long else (access, stack[0])
 
 
 def _strides(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from jax_sbgemm._regions.form.accesses import Placed, access_of, in_place
+from jax_sbgemm._regions.form.accesses import Placed, access_of, in_final_place, in_place
 from jax_sbgemm._regions.form.builder import Builder, with_sums_merged
 from jax_sbgemm._regions.form.graph import Graph, Member
 from jax_sbgemm._regions.form.growth import Members
@@ -21,7 +21,7 @@ class Description(NamedTuple):
 def describe(graph: Graph, members: Members, copies: Members, may_slice: bool) -> Description:
     """Nothing outside reads what `copies` make in here.
 
-    `may_slice` lets it read a slice along the batch in place.
+    `may_slice` lets it reach a slice along the batch, or a transposed stack, in place.
     """
     everything = [x for _, x in sorted((with_sums_merged(graph, members) | copies).items())]
     made = {each for member in everything for each in member.results}
@@ -37,12 +37,17 @@ def describe(graph: Graph, members: Members, copies: Members, may_slice: bool) -
             is_read = any(x not in members for x in graph.used_at[each[0]])
             if is_read or each[0] in member.operation.stacks:
                 (sums if member.is_sum else outputs)[each] = member
-    written = tuple(access_of(member, each) for each, member in outputs.items())
+    written = [(access_of(member, each), each[0]) for each, member in outputs.items()]
     read = [(access_of(member, each), each[0]) for each, member in inputs.items()]
-    # A kernel counts its problems in an array that has a row for each.
-    if may_slice and any(not each.total for each in written):
-        pairs = zip(read, inputs.items(), strict=True)
-        read = [in_place(graph, access, it, x) for (access, _), (x, it) in pairs]
+    if may_slice:
+        # A kernel counts its problems in an array that has a row for each.
+        is_counted = any(not access.total for access, _ in written)
+        read = [
+            in_place(graph, access, it, x) if is_counted or access.steps else (access, x[0])
+            for (access, _), (x, it) in zip(read, inputs.items(), strict=True)
+        ]
+        pairs = zip(written, outputs.items(), strict=True)
+        written = [in_final_place(graph, access, it, x) for (access, _), (x, it) in pairs]
 
     body = Builder({x: nth for arrays in (inputs, outputs) for nth, x in enumerate(arrays)})
     for each, (access, _) in zip(inputs, read, strict=True):
@@ -50,12 +55,14 @@ def describe(graph: Graph, members: Members, copies: Members, may_slice: bool) -
             body.values[each] = body.load(body.arrays[each], access.type)
     for member in everything:
         body.add(member)
-    for each, access in zip(outputs, written, strict=True):
+    for each, (access, _) in zip(outputs, written, strict=True):
         if not access.steps:
             body.append("store", [body.values[each]], array=body.arrays[each])
     for nth, each in enumerate(sums):
         body.append("store", [body.values[each]], array=nth, adds=True)
     totals = tuple(Access(member.type_of(*each)) for each, member in sums.items())
-    region = Region(body.block((), ()), tuple(access for access, _ in read), written, totals)
+    accesses = (tuple(access for access, _ in each) for each in (read, written))
+    region = Region(body.block((), ()), next(accesses), next(accesses), totals)
     placements = tuple(at for _, at in (*inputs, *outputs, *sums))
-    return Description(region, [x for _, x in read], [x for x, _ in (*outputs, *sums)], placements)
+    results = [*(x for _, x in written), *(x for x, _ in sums)]
+    return Description(region, [x for _, x in read], results, placements)

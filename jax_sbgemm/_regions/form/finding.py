@@ -6,10 +6,10 @@ from jax.extend import core
 
 from jax_sbgemm._compat import tags
 from jax_sbgemm._ir import Device, Gpu
-from jax_sbgemm._jaxprs import faults
+from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
-from jax_sbgemm._jaxprs.dataflow import Place, without_dead_equations
+from jax_sbgemm._jaxprs.dataflow import Place, count_bytes, without_dead_equations
 from jax_sbgemm._kernels.calibration import SLOWEST_SCAN_STEP
 from jax_sbgemm._regions.form import alternative, opening, starts
 from jax_sbgemm._regions.form.choice import Found, Search, choose
@@ -17,9 +17,15 @@ from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
 from jax_sbgemm._regions.ops import PRIMITIVES, is_factorization
 from jax_sbgemm._regions.primitive import Storage, region_p
+from jax_sbgemm._regions.scans import estimates
+from jax_sbgemm._regions.scans.editing import is_editable
+from jax_sbgemm._regions.scans.rewrites import STAGES
 from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 
 UNPAID = "no region that holds it fits and is estimated to be faster"
+# What a rewrite of the scans must save: as a share of the regions' time, and in seconds.
+_UNCERTAINTY, _LEAST_SAVING = 0.05, 2e-5
+_SMALL_BYTES = 1 << 16
 
 
 class Partition(NamedTuple):
@@ -47,11 +53,50 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
 
 
 def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
-    gpu = search.gpu
     flat = opening.simplified(jaxpr)
-    graph, found, refusals = Graph(flat), dict[int, Found](), dict[core.Var, str]()
-    if place is Place.LOOP and _waits_for_launches(graph, gpu):
+    graph = Graph(flat)
+    if place is Place.LOOP and _waits_for_launches(graph, search.gpu):
         return Partition(jaxpr, {}, {})
+    best = _partition(flat, graph, search)
+    if any(map(is_editable, flat.eqns)):
+        with faults.costing_a_region():
+            best = _with_scans_rewritten(flat, best, search)
+    return best if best.regions else best._replace(jaxpr=jaxpr)
+
+
+def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> Partition:
+    """Keeps each rewrite that saves time, costs no memory, and leaves XLA no part of a scan."""
+    known = {id(each.params) for each in flat.eqns}
+    most_bytes = max(map(estimates.peak_bytes, (flat, best.jaxpr)))
+    gpu = search.gpu
+    for alternatives, saves_only_traffic in STAGES:
+        if (seconds := estimates.seconds(best.jaxpr, gpu)) < 2 * _LEAST_SAVING:
+            break
+        margin = max(_UNCERTAINTY * estimates.region_seconds(best.jaxpr, gpu), _LEAST_SAVING)
+        old, wanted = flat, seconds - margin
+        for rewrite in alternatives:
+            if (new := rewrite(old)) is old:
+                continue
+            new = opening.simplified(new)
+            if saves_only_traffic and seconds - estimates.saved_traffic(old, new, gpu) > wanted:
+                continue
+            partition = _partition(new, Graph(new), search)
+            is_left = any(_is_work(x) for x in partition.jaxpr.eqns if id(x.params) not in known)
+            own = estimates.seconds(partition.jaxpr, gpu)
+            if own < wanted and not is_left and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
+                flat, best, wanted = new, partition, own
+    return best
+
+
+def _is_work(equation: Any) -> bool:
+    """Says whether XLA would do more for it than move data, or compute something small."""
+    if equation.primitive.name in (region_p.name, *views.ALL, "split", "concatenate"):
+        return False
+    return is_apart(equation) or max(map(count_bytes, equation.outvars)) > _SMALL_BYTES
+
+
+def _partition(flat: core.Jaxpr, graph: Graph, search: Search) -> Partition:
+    found, refusals = dict[int, Found](), dict[core.Var, str]()
     tried = set[int]()  # By `id`. Growing from these again would only find the same.
     for start in [flat.eqns[nth] for nth in starts.in_order(graph)]:
         if (nth := graph.position(start)) is None or (id(start) in tried and not is_apart(start)):
@@ -61,14 +106,15 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
             chosen = filter(None, (choose(graph, each, search) for each in growths))
             best = max(chosen, key=lambda x: x.saved_seconds, default=None)
             if best and best.plan.stub not in search.broken:
-                graph.merge(best.members, call := _call(best, start, gpu))
+                # It may also write what a transpose of one of its stacks would.
+                makers = (graph.defined_at[each] for each in best.description.results)
+                graph.merge({*best.members, *makers}, call := _call(best, start, search.gpu))
                 found[id(call.params)] = best
             else:
                 tried.update(id(x.equation) for each in growths for x in each.members().values())
                 obstacles = (each.obstacles.get(nth) for each in growths)
                 refusals[start.outvars[0]] = next(obstacles, "its arrays are too large") or UNPAID
-    rewritten = without_dead_equations(flat.replace(eqns=graph.equations)) if found else jaxpr
-    return Partition(rewritten, found, refusals)
+    return Partition(without_dead_equations(flat.replace(eqns=graph.equations)), found, refusals)
 
 
 def _waits_for_launches(step: Graph, gpu: Gpu) -> bool:

@@ -1,0 +1,1 @@
+"""Rewrites of scans, jaxpr to jaxpr. `form/finding.py` keeps those that give faster regions."""
