@@ -21,6 +21,7 @@ from jax_sbgemm._kernels.calibration import H100
 from jax_sbgemm._regions.form import finding, opening
 from jax_sbgemm._regions.scans import unstacking
 from jax_sbgemm._regions.scans.fusing import fuse_scans
+from jax_sbgemm._regions.scans.layouts import pack_stacks
 from jax_sbgemm._regions.scans.recomputing import recompute_stacks
 from jax_sbgemm._regions.scans.rewrites import Stage, remove_obstacles, unroll_short_scans
 from jax_sbgemm._regions.scans.sinking import sink_producers
@@ -189,6 +190,19 @@ def test_a_stack_that_is_also_a_result_is_still_written():
 
     forward, _ = scans(rewritten([recompute_stacks], f, X, (STEPS, *X)))
     assert len(stacks(forward.outvars)) == 2
+
+
+def test_a_stack_between_two_scans_has_the_batch_first():
+    forward, backward = scans(rewritten([remove_obstacles, pack_stacks], fitted, X, STACK, SHARED))
+    assert {*stacks(forward.outvars)} == {*stacks(backward.invars)} == {(STEPS, *X)}
+
+
+def test_a_packed_stack_may_also_be_read_whole():
+    def f(x):
+        _, every = lax.scan(lambda x, _: (x @ x, x.transpose(1, 2, 0)), x, length=STEPS)
+        return lax.scan(lambda y, a: (y * a + every[1], y), x.transpose(1, 2, 0), every)
+
+    assert stacks(scans(rewritten([pack_stacks], f, X))[0].outvars) == [(STEPS, *X)]
 
 
 def test_a_jacobian_moves_into_the_scan():

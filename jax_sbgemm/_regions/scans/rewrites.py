@@ -10,6 +10,7 @@ from jax_sbgemm._regions.scans import unstacking
 from jax_sbgemm._regions.scans.accumulating import split_accumulators
 from jax_sbgemm._regions.scans.editing import Equations, Scan, with_each_scan
 from jax_sbgemm._regions.scans.fusing import fuse_scans
+from jax_sbgemm._regions.scans.layouts import pack_stacks
 from jax_sbgemm._regions.scans.legality import count_problems
 from jax_sbgemm._regions.scans.recomputing import recompute_stacks
 from jax_sbgemm._regions.scans.sinking import sink_producers
@@ -44,13 +45,24 @@ def unroll_short_scans(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return with_each_scan(jaxpr, rewrite)
 
 
-def _recompute_without_obstacles(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """A scan may have too many stacks for a kernel's arguments until they are recomputed."""
-    return recompute_stacks(remove_obstacles(jaxpr))
-
-
 def _sink_quick_producers(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return sink_producers(jaxpr, kept_out=_SLOW)
+
+
+def _without_recomputing(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    return pack_stacks(remove_obstacles(jaxpr))
+
+
+def _with_recomputing(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A scan may have too many stacks for a kernel's arguments until they are recomputed."""
+    new = recompute_stacks(free := remove_obstacles(jaxpr))
+    return jaxpr if new is free else pack_stacks(new)
+
+
+def _fuse_through_producers(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Two gradients' scans have a sum of cotangents between them."""
+    new = fuse_scans(sunk := _sink_quick_producers(jaxpr))
+    return jaxpr if new is sunk else new
 
 
 class Stage(NamedTuple):
@@ -59,9 +71,9 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage([remove_obstacles, _recompute_without_obstacles]),
+    Stage([_without_recomputing, _with_recomputing]),
     Stage([unroll_short_scans]),
     Stage([fuse_scans]),
     Stage([sink_producers, _sink_quick_producers], saves_only_traffic=True),
-    Stage([fuse_scans]),  # What lay between two may now be in the second.
+    Stage([_fuse_through_producers]),
 )
