@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_sbgemm._compat import jaxprs, tags
+from jax_sbgemm._compat.elementwise import has_usual_accuracy
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._regions.decompose import expansion, functions, threefry
@@ -136,7 +137,16 @@ PRIMITIVES = {kind: (each.axes, each.parameters) for kind, each in OPS.items() i
 PRIMITIVES |= {name: rule for each in OPS.values() for name, rule in each.aliases.items()}
 # These say how to run an equation, or repeat what its types say.
 _HINTS = {
-    *("sharding", "weak_type", "new_dtype", "dtype", "index_dtype", "shape", "new_sizes"),
+    *(
+        "accuracy",
+        "sharding",
+        "weak_type",
+        "new_dtype",
+        "dtype",
+        "index_dtype",
+        "shape",
+        "new_sizes",
+    ),
     *(
         "input_dtype",
         "permutation_size",
@@ -182,7 +192,7 @@ def operation_of(equation: Any) -> Operation | None:
     rule, known = PRIMITIVES.get(equation.primitive.name, (None, ()))
     if not rule or not is_ordinary(equation, [*equation.invars, *equation.outvars]):
         return None
-    if not jaxprs.is_plain(equation, [*known, *_HINTS]):
+    if not jaxprs.is_plain(equation, [*known, *_HINTS]) or not has_usual_accuracy(equation):
         return None
     given = {name: equation.params.get(name) for name in known}
     return rule(equation, **{x: _plain(value) for x, value in given.items() if value is not None})

@@ -19,14 +19,27 @@ pytestmark = [
 ]
 
 
-def float_instructions(f, dtype, cuda):
+def ptx_of(f, dtype, cuda):
     x = jax.ShapeDtypeStruct((1000, 3, 3), dtype)
     jaxpr = jax.make_jaxpr(sb.accelerate(f))(x, x).jaxpr
     with region_forcing.forced(1, len(x)) as regions:
         plan_for(KNOWN_GPUS["sm_90"], jaxpr)
     (found,), options = regions, [*compiler.options(90), "--define-macro=FEWER_BLOCKS=0"]
     ptx, _ = Nvrtc([cuda]).compile(found.plan.stub, compiler.headers(), options, "PTX")
-    return re.findall(r"^\s+((?:add|sub|mul|fma|div|sqrt)[\w.]*)\.f(?:32|64)\s", ptx.decode(), re.M)
+    return ptx.decode()
+
+
+def float_instructions(f, dtype, cuda):
+    pattern = r"^\s+((?:add|sub|mul|fma|div|sqrt)[\w.]*)\.f(?:32|64)\s"
+    return re.findall(pattern, ptx_of(f, dtype, cuda), re.M)
+
+
+def test_each_round_of_threefry_has_one_funnel_shift(cuda):
+    def f(x, _):
+        bits = jax.vmap(lambda key: jax.random.bits(key, (), "uint32"))(x[:, 0, :2])
+        return jax.lax.clz(bits), jax.lax.lgamma(jax.lax.erf_inv(bits.astype("float32")))
+
+    assert ptx_of(f, "uint32", cuda).count("shf.l.wrap") == 20
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "complex128"])

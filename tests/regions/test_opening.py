@@ -56,6 +56,12 @@ def test_integers_on_literals_wrap_and_convert():
     assert not opened(f)
 
 
+def test_the_next_float_is_exact_too():
+    assert not opened(
+        lambda: lax.nextafter(lax.nextafter(np.float32(1), np.float32(0)), np.float32(0))
+    )
+
+
 def test_what_would_round_is_left_to_xla():
     def f():
         return lax.neg(np.int32(2**24 + 1)).astype("float32")
@@ -70,6 +76,18 @@ def test_known_selects_and_branches_fold():
         return lax.select(x > 0, branch, branch)
 
     assert names(opened(f, X)) == ["neg"]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_scalars_is_inlined_only_if_jax_unrolls_it_whole(reverse):
+    def f(x, unroll):
+        def step(y, pair):
+            return y * x + pair[0] - pair[1], None
+
+        return lax.scan(step, x, (x[0, :, 0], x[1, :, 1]), reverse=reverse, unroll=unroll)[0]
+
+    assert "scan" not in names(opened(lambda x: f(x, 3), X))
+    assert "scan" in names(opened(lambda x: f(x, 2), X))
 
 
 def test_a_switch_on_the_platform_takes_cudas_case():

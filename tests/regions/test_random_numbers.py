@@ -151,6 +151,16 @@ def test_other_generators_end_the_region():
     assert "random_bits" in {each.primitive.name for each in jaxpr.eqns}
 
 
+def test_what_a_fixed_seed_draws_is_drawn_once_for_all_problems():
+    def f(a):
+        return a @ a @ random.normal(random.key(0), (2, 2))
+
+    with forced() as regions:
+        planned(jax.vmap(f), MATRICES)
+    (found,) = regions
+    assert {op.kind for op in found.plan.region.body.walk()}.isdisjoint(["threefry2x32", "erf_inv"])
+
+
 def test_noise_alone_is_left_to_xla_but_a_noisy_recurrence_is_not():
     def diffusion(a, seed):
         def step(x, key):

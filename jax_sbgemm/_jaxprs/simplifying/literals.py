@@ -104,6 +104,8 @@ def _value(equation: Any) -> Any:
         return 0
     if name == "platform_index":
         return platforms.index_of_cuda(equation.params["platforms"])
+    if name == "nextafter" and not dtypes.is_half(dtype):
+        return np.nextafter(*values)
     are_integers = all(each.dtype.kind in "biu" for each in values)
     if name == "convert_element_type" and values[0].dtype.kind != "c":
         converted, wraps = values[0].astype(dtype), are_integers and dtype.kind in "biu"

@@ -68,6 +68,7 @@ FORMS = {
     **_calls("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh", 35),
     **_calls("exp2 expm1 log2 log1p cbrt erf erfc", 35),
     Opcode.ERF_INV: Form("erfinv({})", 25),
+    Opcode.LGAMMA: Form("lgamma({})", 100),
     Opcode.POPULATION_COUNT: Form("op::population_count({})"),
     Opcode.CLZ: Form("op::leading_zeros({})", 2),
     Opcode.CONSTANT: Form("op::from_bits<{T}>({bits})", 0),

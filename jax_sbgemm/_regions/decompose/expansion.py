@@ -12,9 +12,10 @@ import numpy as np
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, spmd
+from jax_sbgemm._compat.elementwise import has_usual_accuracy
 from jax_sbgemm._jaxprs.dataflow import without_dead_equations
 from jax_sbgemm._jaxprs.flattening import Flattener, Opened
-from jax_sbgemm._regions.decompose.functions import decomposition
+from jax_sbgemm._regions.decompose.functions import PARAMETERS, decomposition
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower import elementwise
 from jax_sbgemm._regions.lower.team import Team, Value
@@ -59,11 +60,10 @@ def _open(equation: Any) -> Opened | None:
     """Opens the calls in a decomposition, and the other decompositions that it uses."""
     if _step(equation):
         return None
-    params = {name: value for name, value in equation.params.items() if value is not None}
-    dtypes = tuple(each.aval.dtype for each in equation.invars)
-    body = jaxprs.plain_body(equation)
-    if not body and decomposition(equation.primitive.name, dtypes):
-        body = expansion(equation.primitive.name, dtypes, **params)
+    name, body = equation.primitive.name, jaxprs.plain_body(equation)
+    if not body and jaxprs.is_plain(equation, known := PARAMETERS.get(name, ())):
+        params = {key: value for key, value in equation.params.items() if key in known}
+        body = expansion(name, tuple(each.aval.dtype for each in equation.invars), **params)
     return Opened(body, equation.invars) if body else None
 
 
@@ -83,12 +83,14 @@ def _step(equation: Any) -> Step | None:
             return lambda _, x: elementwise.power(x, params["y"])
         case "fma" | "fmuladd" if avals[0].dtype.itemsize >= 4:
             return lambda _, x, y, addend: addend.plus_product(x, y)
+        case "lgamma":
+            return functools.partial(elementwise.apply, name)
         case "round":
             return functools.partial(
                 elementwise.apply, ("round", "rint")[params["rounding_method"]]
             )
     is_taken = elementwise.takes(name, [each.aval.dtype for each in equation.invars])
-    is_plain = is_taken and jaxprs.is_plain(equation, [])
+    is_plain = is_taken and jaxprs.is_plain(equation, ["accuracy"]) and has_usual_accuracy(equation)
     return functools.partial(elementwise.apply, name) if is_plain else None
 
 

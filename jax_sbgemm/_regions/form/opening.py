@@ -23,6 +23,7 @@ from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
 from jax_sbgemm._primitive import pair, pair_p
 from jax_sbgemm._regions.decompose import keys
 from jax_sbgemm._regions.decompose.empty import without_empty_operands
+from jax_sbgemm._regions.decompose.unrolling import unrolled
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
@@ -56,7 +57,7 @@ def _simpler(equation: Any) -> Callable[..., Any] | None:
         return keys.counters(equation)
     if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
         return lambda x: lax.reshape(lax.transpose(x, order), equation.outvars[0].aval.shape)
-    return keys.on_data(equation) or without_empty_operands(equation)
+    return keys.on_data(equation) or unrolled(equation) or without_empty_operands(equation)
 
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
@@ -78,6 +79,12 @@ def _is_small_pair(equation: Any) -> bool:
     formulas = pair.with_values(equation.params["formulas"], equation.invars)
     sides = (side for each in formulas for side in find_geometry(types(each)).mnk)
     return all(isinstance(side, int) and side <= _LONGEST_SIDE_OF_A_PAIR for side in sides)
+
+
+def _open_outside(equation: Any) -> Opened | None:
+    """Keeps a lone seed. What follows would count as constant, and every problem would draw it."""
+    is_shared = equation.primitive.name == "random_seed" and not equation.invars[0].aval.shape
+    return None if is_shared else _open(equation)
 
 
 def _open_in_kernel(equation: Any) -> Opened | None:
@@ -117,5 +124,5 @@ def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:
     return jaxpr.replace(eqns=equations, outvars=substituted(jaxpr.outvars, originals))
 
 
-flatten = Flattener(_open).flatten
+flatten = Flattener(_open_outside).flatten
 flatten_for_kernel = Flattener(_open_in_kernel).flatten

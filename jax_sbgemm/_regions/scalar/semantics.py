@@ -107,6 +107,13 @@ def _erf_inv(x: float) -> float:
     return y - (math.erf(y) - x) * math.exp(y * y) * math.sqrt(math.pi) / 2 if abs(x) < 0.5 else y
 
 
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
 def _leading_zeros(x: Any) -> Any:
     return sum(_unsigned(x) >> shift == 0 for shift in range(8 * x.itemsize))
 
@@ -152,6 +159,7 @@ SEMANTICS: dict[Opcode, Callable[..., Any]] = {
     Opcode.ERF: np.vectorize(math.erf),
     Opcode.ERFC: np.vectorize(math.erfc),
     Opcode.ERF_INV: np.vectorize(_erf_inv, [float]),
+    Opcode.LGAMMA: np.vectorize(_lgamma, [float]),
     Opcode.POPULATION_COUNT: lambda x: np.bitwise_count(_unsigned(x)),
     Opcode.CLZ: _leading_zeros,
     Opcode.ROUND: _round_away,
