@@ -39,7 +39,9 @@ def test_each_round_of_threefry_has_one_funnel_shift(cuda):
         bits = jax.vmap(lambda key: jax.random.bits(key, (), "uint32"))(x[:, 0, :2])
         return jax.lax.clz(bits), jax.lax.lgamma(jax.lax.erf_inv(bits.astype("float32")))
 
-    assert ptx_of(f, "uint32", cuda).count("shf.l.wrap") == 20
+    ptx = ptx_of(f, "uint32", cuda)
+    assert ptx.count("shf.l.wrap") == 20
+    assert "fma.rn.f64" not in ptx  # CUDA's special functions are taken in f32.
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "complex128"])

@@ -98,7 +98,7 @@ def walk(a, key, raw):
 
 
 @pytest.mark.usefixtures("planned_for_gpu")
-def test_a_scan_with_keys_is_one_kernel():
+def test_a_scan_with_keys_is_one_kernel(partitionable):
     arguments = MATRICES, jax.vmap(random.key)(SEEDS), jax.vmap(random.PRNGKey)(SEEDS + 1)
     x, *keys = run(jax.vmap(walk), *arguments, lanes=1, holds=["scan", "threefry2x32", "erf_inv"])
     expected, *expected_keys = jax.device_get(jax.jit(jax.vmap(walk))(*arguments))
@@ -172,6 +172,15 @@ def test_noise_alone_is_left_to_xla_but_a_noisy_recurrence_is_not():
     noise = jax.vmap(lambda seed: random.normal(random.key(seed), (4,)).sum())
     assert not planned(noise, seeds).changes_anything
     assert "scan" in held(planned(jax.vmap(diffusion), a, seeds).regions.values())
+
+
+def test_drawing_costs_xla_time_too():
+    def f(a, key):
+        return (a @ a + random.normal(key, a.shape, a.dtype)) @ a
+
+    a, keys = (jax.ShapeDtypeStruct(*x) for x in [((20_000, 32, 32), "f"), ((20_000, 2), "I")])
+    (found,) = planned(jax.vmap(f), a, keys).regions.values()
+    assert "threefry2x32" in held([found])
 
 
 @pytest.mark.usefixtures("planned_for_gpu")

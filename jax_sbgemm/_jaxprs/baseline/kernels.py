@@ -26,11 +26,14 @@ _REDUCTIONS = (
 _PARTIAL_READS = ("slice", "dynamic_slice", "gather", "split", "unstack")
 _JOINS = ("concatenate", "stack", "pad")
 _MOST_OPERANDS = 96  # Of one of XLA's kernels.
+# Random numbers take longer to draw than to store. These are the fewest instructions for each byte
+# of a result, and an H100 runs ten of them in the time that it moves a byte.
+_INSTRUCTIONS, _INSTRUCTIONS_TO_A_BYTE = {"threefry2x32": 18, "erf_inv": 6}, 10
 
 
 class Kernel(NamedTuple):
     root: int  # The position of its last equation.
-    nbytes: int
+    nbytes: int  # Or as many as take the time of its costly arithmetic.
     launches: int  # 0 if it shares the launch of another on its level.
     reads: Iterable[core.Var]
     ends_at_reduction: bool
@@ -79,6 +82,9 @@ class _Walk:
                 level = 1 + max((self._value(each).level for each in operands), default=0)
                 self._values |= {x: _Value(level, {x: count_bytes(x)}) for x in equation.outvars}
                 continue
+            if count := _INSTRUCTIONS.get(equation.primitive.name):
+                as_bytes = count * count_bytes(equation.outvars[0]) // _INSTRUCTIONS_TO_A_BYTE
+                yield Kernel(nth, as_bytes, launches=0, reads=(), ends_at_reduction=False)
             for each in operands:
                 if self._value(each).is_reduced and _is_broadcast(each, equation):
                     self.normalizes |= self._is_normalization(each, equation)
