@@ -28,8 +28,8 @@ def has_usual_accuracy(equation: Any) -> bool:
 def traced(name: str) -> Callable[..., Any] | None:
     """Returns what JAX traces for one of `TRACED` in f32 and f64, or None if that is not known."""
     if name.startswith("bessel"):
-        function = registries.function_behind(getattr(lax, f"{name}_p"))
-        return (lambda x: function(x)[0]) if function else None
+        behind: Any = registries.function_behind(getattr(lax, f"{name}_p"))
+        return behind and (lambda x: behind(x)[0])
     if name == "digamma":
         function = private("jax._src.lax.special", "digamma_impl", None)
         return function and functools.partial(function, subnormals=True)
