@@ -1,5 +1,6 @@
 """Regions on four devices."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,3 +94,39 @@ def test_a_flattened_batch_gives_the_right_values():
 def test_split_matrices_give_the_right_values():
     count, _ = compile_and_check(solved, solved, mesh_of(AUTO), [280], P("x", "y"))
     assert count == 1
+
+
+def iterated(a, w):
+    def one(a):
+        def step(carry):
+            return carry[0] + 1, jnp.tanh(carry[1] @ w) / 4
+
+        start = jnp.zeros_like(a[0, 0], "int32"), a
+        return jax.lax.while_loop(lambda carry: abs(carry[1]).sum() > 0.01, step, start)
+
+    return jax.vmap(one)(a)
+
+
+def integrated(a, w):
+    def one(a):
+        term, control = (
+            diffrax.ODETerm(lambda t, y, _: w @ y - a @ y),
+            diffrax.PIDController(1e-3, 1e-6),
+        )
+        options = {"stepsize_controller": control, "throw": False}
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, a[0], **options).ys
+
+    return [jax.vmap(one)(a)]
+
+
+@pytest.mark.parametrize(("kind", "names"), [(AUTO, ""), (EXPLICIT, ""), (AUTO, "xy")], ids=str)
+def test_each_device_runs_its_own_loops(kind, names):
+    f = manual(iterated, *names) if names else iterated
+    count, text = compile_and_check(f, iterated, mesh_of(kind), [280], XY)
+    assert (count, collectives(text), " while(" in text) == (1, [], False)
+
+
+def test_a_sharded_solver_needs_no_collective_for_its_test():
+    _, text = compile_and_check(integrated, integrated, mesh_of(AUTO), [280], XY)
+    assert (collectives(text), " while(" in text) == ([], False)

@@ -196,6 +196,8 @@ def test_a_loop_that_couples_its_problems_stays_a_loop(body):
 
 @pytest.mark.parametrize("fault", ["", "start", "step", "index"])
 def test_flags_in_the_carry_count_only_if_they_provably_follow_the_test(fault):
+    """They need not at the start, since the first test can be made outside."""
+
     def f(x, y, at):
         def body(carry):
             flags, x, record = carry
@@ -214,7 +216,7 @@ def test_flags_in_the_carry_count_only_if_they_provably_follow_the_test(fault):
             lambda c: jnp.any(is_large(c[1])), body, (start, x, x.reshape(-1, 9))
         )[1:]
 
-    assert whiles_in_kernels(f, X, Y, LIMITS) == (not fault)
+    assert whiles_in_kernels(f, X, Y, LIMITS) == (fault in ("", "start"))
 
 
 def test_a_question_about_the_batch_that_ends_in_no():

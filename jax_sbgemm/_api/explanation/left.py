@@ -9,8 +9,9 @@ from jax_sbgemm._api.explanation.entries import Entry, Row, with_shapes
 from jax_sbgemm._compat import jaxprs, sources, tags
 from jax_sbgemm._jaxprs.baseline import Cost
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes
-from jax_sbgemm._regions.form import finding, opening, scans
+from jax_sbgemm._regions.form import finding, scans
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
+from jax_sbgemm._regions.form.bodies import for_kernel
 from jax_sbgemm._regions.ops import PRIMITIVES, is_heavy
 from jax_sbgemm._rewrite.pipeline import Decisions
 
@@ -63,7 +64,7 @@ class Reasons:
 
 def _keeps_out(owner: Any, outside: Dataflow) -> str:
     """Names the largest operation in a loop or a branch that regions do not take, if any."""
-    bodies = [Dataflow(opening.simplified_for_kernel(x)) for x in jaxprs.inner_jaxprs(owner)]
+    bodies = [Dataflow(for_kernel(x)) for x in jaxprs.inner_jaxprs(owner)]
     operations = ((x, own, scans.operation_of(x, own)) for own in bodies for x in own.equations)
     refused = [(x, own) for x, own, operation in operations if not operation or operation.stacks]
     if not refused:

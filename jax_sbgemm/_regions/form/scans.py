@@ -11,6 +11,7 @@ from jax_sbgemm._jaxprs.dataflow import Dataflow, variables
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening
 from jax_sbgemm._regions.form.axes import Operation
+from jax_sbgemm._regions.form.bodies import for_kernel
 from jax_sbgemm._regions.form.lines import Inner, Lines
 from jax_sbgemm._regions.form.proofs.stopping import Loop, own_test
 
@@ -86,7 +87,7 @@ def _cond(equation: Any, _: Dataflow) -> Operation | None:
     if not jaxprs.is_plain_cond(equation):
         return None
     index = core.Var(equation.invars[0].aval)
-    flat = (opening.simplified_for_kernel(each.jaxpr) for each in equation.params["branches"])
+    flat = (for_kernel(each.jaxpr) for each in equation.params["branches"])
     branches = [jaxprs.rebuilt(x, [index, *x.invars], x.eqns, x.outvars) for x in flat]
     if not (blocks := _blocks(branches)):
         return None

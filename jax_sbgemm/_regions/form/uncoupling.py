@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._jaxprs.dataflow import Dataflow, variables
+from jax_sbgemm._jaxprs.dataflow import Dataflow
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
-from jax_sbgemm._regions.form import scans
 from jax_sbgemm._regions.form.loops import jaxpr_of, like, live_carry, while_loop
 from jax_sbgemm._regions.form.proofs import stopping
 from jax_sbgemm._regions.form.proofs.stopping import Loop
@@ -37,7 +36,7 @@ def with_own_counts(loop: Loop, outside: Dataflow) -> list[core.JaxprEqn] | None
     results = [
         core.Var(x.aval) if nth in increments else x for nth, x in enumerate(equation.outvars)
     ]
-    test = _reduced(loop, loop.test, [zeros])
+    test = _reduced(loop, [loop.test], [zeros])
     equations.append(
         while_loop(equation, test, step, [*equation.invars, zeros], [*results, counts])
     )
@@ -49,36 +48,36 @@ def with_own_counts(loop: Loop, outside: Dataflow) -> list[core.JaxprEqn] | None
 
 
 def in_phases(loop: Loop, outside: Dataflow) -> core.JaxprEqn | None:
-    """Takes out of the step each `any` over the batch that, once false, stays false.
+    """Returns an outer loop that looks at the whole batch, around an inner one that does not.
 
-    A solver may so ask whether some problem is at its first step. The result is an outer loop that
-    asks, around an inner one. That takes one step if an answer is yes, and else all the rest.
+    The outer one makes the loop's first test. It also answers each `any` over the batch in the
+    step, if that stays false once it is. A solver may so ask whether some problem is at its first
+    step. The inner loop takes one step if an answer is yes, and else all the rest.
+
+    The result is right only if the step's problems are independent, as a region's are.
     """
-    step, equation = loop.step, loop.equation
+    step, source = loop.step, loop.equation
     questions = [each for each in step.eqns if _is_any(each, loop.flags.aval.shape)]
-    answers = [each.outvars[0] for each in questions]
+    answers, count = [each.outvars[0] for each in questions], len(questions)
     asked = jaxpr_of(step, step.invars, step.eqns, [each.invars[0] for each in questions])
-    if not questions or not stopping.stays_clear(loop, asked, outside):
+    if not stopping.stays_clear(loop, asked, outside):
         return None
     rest = [each for each in step.eqns if not any(each is x for x in questions)]
     step = jaxpr_of(step, [*answers, *step.invars], rest, step.outvars)
-    test = jaxpr_of(
-        loop.test, [*like(answers), *loop.test.invars], loop.test.eqns, loop.test.outvars
-    )
-    operands = [*like(answers), *equation.invars]
-    answered = while_loop(equation, _reduced(loop, test, []), step, operands, equation.outvars)
-    own = stopping.own_test(Loop(equation.replace(operands), test, step, True), outside)
-    if not own or not scans.operation_of(answered, outside):
+    test = jaxpr_of(step, [*like(answers), *loop.test.invars], loop.test.eqns, loop.test.outvars)
+    answered = Loop(source.replace([*like(answers), *source.invars]), test, step, is_reduced=True)
+    own = stopping.own_test(answered, outside, has_begun=True)
+    if not own or (not questions and own.outvars[0] is loop.flags):
         return None
-    own = jaxpr_of(own, own.invars[len(answers) :], own.eqns, own.outvars)
+    if any(each.primitive is lax.while_p for each in (*own.eqns, *asked.eqns)):
+        return None
+    own = jaxpr_of(own, own.invars[count:], own.eqns, own.outvars)
 
     # The outer loop carries only what is read, so that the inner one may leave the rest unfinished.
-    read = {*variables(x for each in (own, asked) for x in _operands(each))}
-    wanted = {
-        nth
-        for nth, at in enumerate(loop.carry)
-        if outside.used_at[equation.outvars[nth]] or {own.invars[at], asked.invars[at]} & read
-    }
+    wanted = {nth for nth, each in enumerate(source.outvars) if outside.used_at[each]}
+    for each in own, asked, loop.test:
+        used_at = Dataflow(each).used_at
+        wanted |= {nth for nth, at in enumerate(loop.carry) if used_at[each.invars[at]]}
     kept = live_carry(step, wanted)
     places = [*range(loop.carry.start), *(loop.carry[nth] for nth in kept)]
 
@@ -86,11 +85,11 @@ def in_phases(loop: Loop, outside: Dataflow) -> core.JaxprEqn | None:
         arguments = [*jaxpr.invars[:extra], *(jaxpr.invars[extra + nth] for nth in places)]
         return jaxpr_of(jaxpr, arguments, jaxpr.eqns, results)
 
-    own, asked = narrowed(own, own.outvars), narrowed(asked, asked.outvars)
-    step = narrowed(step, [step.outvars[nth] for nth in kept], len(answers))
-    operands, results = [equation.invars[x] for x in places], [equation.outvars[x] for x in kept]
+    own, asked, given = (narrowed(each, each.outvars) for each in (own, asked, loop.test))
+    step = narrowed(step, [step.outvars[nth] for nth in kept], count)
+    operands, results = [source.invars[x] for x in places], [source.outvars[x] for x in kept]
     outer = _phase(loop, own, asked, step, like(operands))
-    return while_loop(equation, _reduced(loop, own, []), outer, operands, results)
+    return while_loop(source, _reduced(loop, [own, given], []), outer, operands, results)
 
 
 def _phase(
@@ -113,11 +112,13 @@ def _phase(
     return jaxpr_of(step, arguments, equations, results[:-1])
 
 
-def _reduced(loop: Loop, test: core.Jaxpr, further: Sequence[Any]) -> core.Jaxpr:
-    """Returns the scalar test that JAX takes, with unread arguments like `further`."""
-    equations = list(test.eqns)
-    result = append_traced(equations, loop.equation, _any, *test.outvars)
-    return jaxpr_of(test, [*test.invars, *like(further)], equations, [result])
+def _reduced(loop: Loop, tests: Sequence[core.Jaxpr], further: Sequence[Any]) -> core.Jaxpr:
+    """Returns the scalar test that JAX takes: that all of these hold. It ignores `further`."""
+    arguments, equations, held = like(tests[0].invars), list[core.JaxprEqn](), list[Any]()
+    for each in tests:
+        parts = append_copy(equations, loop.equation, Opened(each, arguments))
+        held = [append_traced(equations, loop.equation, _any, *parts, *held)]
+    return jaxpr_of(tests[0], [*arguments, *like(further)], equations, held)
 
 
 def _any(flags: jax.Array, *limits: jax.Array) -> jax.Array:
@@ -125,7 +126,7 @@ def _any(flags: jax.Array, *limits: jax.Array) -> jax.Array:
 
 
 def _may_go_on(is_first: jax.Array, *answers: jax.Array) -> jax.Array:
-    return is_first | ~functools.reduce(jnp.bitwise_or, answers)
+    return is_first | ~functools.reduce(jnp.bitwise_or, answers, jnp.bool(False))
 
 
 def _advanced(first: jax.Array, counts: jax.Array, increment: int) -> jax.Array:
@@ -136,7 +137,3 @@ def _is_any(equation: Any, shape: Sequence[int]) -> bool:
     if equation.primitive is not lax.reduce_or_p or equation.outvars[0].aval.shape:
         return False
     return (equation.invars[0].aval.shape, equation.invars[0].aval.dtype) == (shape, bool)
-
-
-def _operands(jaxpr: core.Jaxpr) -> list[Any]:
-    return [*jaxpr.outvars, *(atom for each in jaxpr.eqns for atom in each.invars)]

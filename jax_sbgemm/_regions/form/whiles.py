@@ -56,15 +56,16 @@ def _uncoupled(graph: Graph, nth: int, flat: core.Jaxpr, search: Search) -> list
         return None
     if not (loop := Loop.of(equation)).is_reduced:
         return None
-    if outer := uncoupling.in_phases(loop, graph):
-        found = search.in_loop(jaxprs.body(outer).jaxpr)
-        kinds = (x.operation.kind for each in found for x in each.members.values())
-        return [outer] if "while" in kinds else None
-    if not (own := uncoupling.with_own_counts(loop, graph)):
+    if own := uncoupling.with_own_counts(loop, graph):
+        trial = Graph(flat.replace(eqns=[*flat.eqns[:nth], *own, *flat.eqns[nth + 1 :]]))
+        at = next(x for x, each in enumerate(own, nth) if each.primitive is lax.while_p)
+        if _is_region(trial, at, search):
+            return own
+    if not (outer := uncoupling.in_phases(loop, graph)):
         return None
-    trial = Graph(flat.replace(eqns=[*flat.eqns[:nth], *own, *flat.eqns[nth + 1 :]]))
-    at = next(x for x, each in enumerate(own, nth) if each.primitive is lax.while_p)
-    return own if _is_region(trial, at, search) else None
+    found = search.in_loop(jaxprs.body(outer).jaxpr)
+    kinds = (x.operation.kind for each in found for x in each.members.values())
+    return [outer] if "while" in kinds else None
 
 
 def _with_test_in_step(graph: Graph, nth: int, place: Place, search: Search) -> list[Any] | None:

@@ -19,7 +19,7 @@ from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, without_dead_equations
 from jax_sbgemm._jaxprs.flattening import append_traced
-from jax_sbgemm._regions.form import opening
+from jax_sbgemm._regions.form.bodies import for_kernel
 from jax_sbgemm._regions.form.proofs.terms import Terms
 
 
@@ -38,8 +38,8 @@ class Loop(NamedTuple):
     def of(cls, equation: Any) -> "Loop":
         count, operands = equation.params["cond_nconsts"], equation.invars
         end = len(operands) - len(equation.outvars)
-        test = opening.simplified_for_kernel(equation.params["cond_jaxpr"].jaxpr)
-        step = opening.simplified_for_kernel(jaxprs.body(equation).jaxpr)
+        test = for_kernel(equation.params["cond_jaxpr"].jaxpr)
+        step = for_kernel(jaxprs.body(equation).jaxpr)
         unread = [core.Var(each.aval) for each in operands[:end]]
         arguments = [*test.invars[:count], *unread[count:], *test.invars[count:]]
         test = jaxprs.rebuilt(test, arguments, test.eqns, test.outvars)
@@ -56,15 +56,18 @@ class Loop(NamedTuple):
         return self.test.outvars[0]
 
 
-def own_test(loop: Loop, outside: Dataflow) -> core.Jaxpr | None:
-    """Returns a test with the same form as the loop's, or None if its problems are coupled."""
+def own_test(loop: Loop, outside: Dataflow, has_begun: bool = False) -> core.Jaxpr | None:
+    """Returns a test with the same form as the loop's, or None if its problems are coupled.
+
+    `has_begun` says that the loop's own test is known to hold for the first step.
+    """
     if not loop.is_reduced:
         return loop.test
     carried: Any = (loop.test.invars[nth] for nth in loop.carry)
     like = [x for x in carried if (x.aval.shape, x.aval.dtype) == (loop.flags.aval.shape, bool)]
     for flags in dict.fromkeys([*like, loop.flags]):
         test = without_dead_equations(loop.test.replace(outvars=[flags, *loop.test.outvars[1:]]))
-        is_within = flags is loop.flags or _implies_wanted(loop, test, outside)
+        is_within = flags is loop.flags or _implies_wanted(loop, test, outside, has_begun)
         if is_within and _is_idle_once_clear(loop, test, outside):
             return test
     return None
@@ -91,13 +94,13 @@ def increment(loop: Loop, nth: int, outside: Dataflow) -> int:
     return int(others[0].detail) if is_counter else 0
 
 
-def _implies_wanted(loop: Loop, test: core.Jaxpr, outside: Dataflow) -> bool:
+def _implies_wanted(loop: Loop, test: core.Jaxpr, outside: Dataflow, has_begun: bool) -> bool:
     def holds(operands: Sequence[Any]) -> bool:
         flag, wanted = (terms.run(each, operands)[0] for each in (test, loop.test))
         return flag.is_(False) or wanted.conjuncts() <= flag.conjuncts()
 
     terms = Terms()
-    if not holds(terms.before(loop.equation.invars, outside)):
+    if not has_begun and not holds(terms.before(loop.equation.invars, outside)):
         return False
     # A flag that was clear stays so, and then implies anything.
     before = _at_any_step(terms, loop, outside)
@@ -124,31 +127,49 @@ def _stepped(terms: Terms, loop: Loop, operands: Sequence[Any]) -> list[Any]:
     return [*operands[: loop.carry.start], *terms.run(loop.step, operands)]
 
 
-def _before_reduction(test: core.Jaxpr) -> core.Jaxpr | None:
+def _before_reduction(test: Any) -> core.Jaxpr | None:
     """Splits `any(flags) & limit`, or `~all(done) & limit`, into its parts."""
-    dataflow, equations = Dataflow(test), list(test.eqns)
-    flags, limits, waiting = [], [], list(test.outvars)
-    flags_shape = getattr(test.outvars[0].aval, "shape", ())
-
-    def producer(atom: Any, name: str) -> Any:
-        found: Any = dataflow.producer(
-            views.source(atom, dataflow, ("copy", "convert_element_type"))
-        )
-        fits = found and found.primitive.name == name and found.invars[0].aval.dtype == bool
-        return found if fits else None
-
-    while waiting and not flags_shape:
-        negation = producer(atom := waiting.pop(), "not")
-        reduction = producer(negation.invars[0], "reduce_and") if negation else None
-        reduction = reduction or producer(atom, "reduce_or")
-        if both := producer(atom, "and"):
-            waiting += both.invars
-        elif not reduction or reduction.invars[0].aval.size == 1:
+    dataflow, equations, found, limits = Dataflow(test), list(test.eqns), [], []
+    for atom in [] if test.outvars[0].aval.shape else _conjuncts(test.outvars[0], dataflow):
+        negation = _producer(atom, "not", dataflow)
+        reduction = negation and _producer(negation.invars[0], "reduce_and", dataflow)
+        reduction = reduction or _producer(atom, "reduce_or", dataflow)
+        if not reduction or reduction.invars[0].aval.size == 1:
             limits.append(atom)
         elif negation:
-            flags.append(append_traced(equations, negation, jnp.invert, reduction.invars[0]))
+            found.append(append_traced(equations, negation, jnp.invert, reduction.invars[0]))
         else:
-            flags.append(reduction.invars[0])
-    if len(flags) != 1 or isinstance(flags[0], core.Literal):
+            found.append(reduction.invars[0])
+    if len(found) != 1 or isinstance(flags := found[0], core.Literal):
         return None
-    return without_dead_equations(jaxprs.rebuilt(test, test.invars, equations, flags + limits))
+    # A scalar within the flags is a limit too.
+    parts = _conjuncts(flags, dataflow)
+    arrays = [each for each in parts if each.aval.shape]
+    if len(arrays) < len(parts) and {each.aval.shape for each in arrays} == {flags.aval.shape}:
+        limits += (each for each in parts if not each.aval.shape)
+        flags, *others = arrays
+        for each in others:
+            flags = append_traced(equations, test.eqns[-1], jnp.bitwise_and, flags, each)
+    return without_dead_equations(jaxprs.rebuilt(test, test.invars, equations, [flags, *limits]))
+
+
+def _conjuncts(atom: Any, dataflow: Dataflow) -> list[Any]:
+    """Follows a bool back through `and`, and through the broadcast of a scalar."""
+    found, seen, waiting = [], set[int](), [atom]
+    while waiting:
+        if id(atom := waiting.pop()) in seen:
+            continue
+        seen.add(id(atom))
+        spread = _producer(atom, "broadcast_in_dim", dataflow)
+        if both := _producer(atom, "and", dataflow):
+            waiting += both.invars[::-1]
+        else:
+            found.append(spread.invars[0] if spread and not spread.invars[0].aval.shape else atom)
+    return found
+
+
+def _producer(atom: Any, name: str, dataflow: Dataflow) -> Any:
+    """Returns the equation that makes a bool from bools, if it is of that primitive."""
+    found: Any = dataflow.producer(views.source(atom, dataflow, ("copy", "convert_element_type")))
+    fits = found and found.primitive.name == name and found.invars[0].aval.dtype == bool
+    return found if fits else None

@@ -24,7 +24,7 @@ _FOLDED: dict[str, Any] = {
     "convert_element_type": lambda x: x,
 }
 _ELEMENTWISE = {*_FOLDED, "select_n", "max", "min", "neg", "div", "sqrt", "is_finite"}
-_FARTHEST = 400  # The equations before a loop that are looked at.
+_DEEPEST = 24  # How far back from a loop its operands are followed.
 
 
 @dataclass(eq=False, frozen=True)
@@ -65,12 +65,12 @@ class Terms:
 
     def before(self, atoms: Sequence[Any], dataflow: Dataflow) -> list[Term]:
         """Returns the terms of a loop's operands, from the equations that lead up to them."""
-        positions, reached = set[int](), [*variables(atoms)]
-        for variable in reached:
-            nth = dataflow.defined_at.get(variable)
-            if nth is not None and nth not in positions and len(positions) < _FARTHEST:
-                positions.add(nth)
-                reached += variables(dataflow.equations[nth].invars)
+        positions, reached = set[int](), (latest := {*variables(atoms)})
+        for _ in range(_DEEPEST):
+            found = {dataflow.defined_at[x] for x in latest if x in dataflow.defined_at} - positions
+            latest = {x for nth in found for x in variables(dataflow.equations[nth].invars)}
+            positions |= found
+            reached |= latest
         equations = (dataflow.equations[nth] for nth in sorted(positions))
         plain = [each for each in equations if not any(jaxprs.inner_jaxprs(each))]
         return self._run(plain, {each: self.unknown(each) for each in reached}, atoms)
