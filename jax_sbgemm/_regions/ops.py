@@ -64,6 +64,7 @@ _FUNCTION = Record(elementwise.lower_function, axes.elementwise)
 _SCATTERING = "dimension_numbers", "mode", "update_jaxpr", "update_consts"
 _RESHAPES: Any = dict.fromkeys(("copy", "stop_gradient"), (axes.reshape, ()))
 _RESHAPES["pvary"] = axes.reshape, ["axes"]  # It changes only a type, within `shard_map`.
+_RESHAPES["layout_constraint"] = axes.reshape, ["layout"]  # It is about global memory.
 
 OPS: dict[str, Record] = {
     **dict.fromkeys(elementwise.FUNCTIONS, _FUNCTION),

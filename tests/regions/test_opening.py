@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from evaluating import evaluated
+from evaluating import evaluated, rewritten
 from hard_values import assert_identical
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 import jax_sbgemm as sb
 from jax_sbgemm._regions import ops
@@ -98,6 +99,15 @@ def test_a_switch_on_the_platform_takes_cudas_case():
     with_index = jaxpr.replace(outvars=[*jaxpr.outvars, *jaxpr.eqns[0].outvars])
     simplified = opening.simplified(with_index)
     assert names(simplified.eqns) == ["neg"] and simplified.outvars[1].val == 1
+
+
+def test_a_layout_constraint_does_not_end_a_region():
+    def f(x):
+        return with_layout_constraint(x @ x.mT, Layout((0, 2, 1))) @ x
+
+    (call,) = rewritten(f, X)[0].eqns
+    assert call.primitive.name == "sbgemm_region"
+    np.testing.assert_array_equal(evaluated(f, X, lanes=1)[0][0], X @ X.mT @ X)
 
 
 def test_an_uninitialized_array_stays_so_unless_a_region_takes_it():
