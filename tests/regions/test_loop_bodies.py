@@ -21,7 +21,7 @@ def mixed(x, y):
 def in_while(step):
     def f(x, y, scale):
         def body(carry):
-            return carry[0] + 1, *step(*carry[1:], scale)
+            return lax.optimization_barrier(carry[0]) + 1, *step(*carry[1:], scale)
 
         return lax.while_loop(lambda carry: carry[0] < 3 + 0 * scale[0, 0, 0], body, (0, x, y))[1:]
 

@@ -192,6 +192,15 @@ def test_a_stack_that_is_also_a_result_is_still_written():
     assert len(stacks(forward.outvars)) == 2
 
 
+def test_a_stack_that_the_later_scan_also_takes_whole_is_still_written():
+    def f(x):
+        _, (a, b, c) = lax.scan(lambda x, _: (x @ x, (x + 1, x + 2, x + 3)), x, length=STEPS)
+        return lax.scan(lambda y, at: (y @ sum(at) / 9 + a[0], None), x, (a, b, c))[0]
+
+    forward, _ = scans(rewritten([recompute_stacks], f, X))
+    assert len(stacks(forward.outvars)) == 2
+
+
 def test_a_stack_between_two_scans_has_the_batch_first():
     forward, backward = scans(rewritten([remove_obstacles, pack_stacks], fitted, X, STACK, SHARED))
     assert {*stacks(forward.outvars)} == {*stacks(backward.invars)} == {(STEPS, *X)}

@@ -3,6 +3,8 @@
 The earlier one then stacks only its carry, from which a step's other values follow.
 """
 
+import collections
+
 from jax.extend import core
 
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
@@ -34,7 +36,8 @@ def _recompute(first: Scan, second: Scan, dataflow: Dataflow) -> bool:
     again = Scan.of(first.source)
     read = {x: y for x, y in second.xs.items() if isinstance(y, core.Var) and y in first.ys}
     needed = again.needed([again.ys[y] for y in read.values()], across_steps=False)
-    freed = {y for y in read.values() if all(x is second.source for x in dataflow.consumers(y))}
+    uses = collections.Counter(read.values())
+    freed = {y for y, count in uses.items() if len(dataflow.consumers(y)) == count}
     added = {x: stack for x, stack in again.xs.items() if x in needed}
     for own, copy in zip(first.carry, again.carry, strict=True):
         if copy.old in needed:
