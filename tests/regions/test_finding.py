@@ -438,11 +438,15 @@ def test_loops_and_branches_have_regions_in_their_bodies(planned_for_gpu):
         x = jnp.linalg.solve(a, x)
         return x, x
 
+    def kept(x, a):
+        """The barrier keeps a while loop or a branch out of the kernel."""
+        return step(lax.optimization_barrier(x), a)
+
     def f(x, a):
         stacks = [lax.scan(step, x, a, unroll=unroll)[1] for unroll in (1, 2, True)]
         stacks.append(lax.scan(step, x, a[:1])[1])
-        _, y = lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, step(c[1], a[0])[0]), (0, x))
-        return stacks, y, lax.cond(x[0, 0, 0] > 0, step, jax.checkpoint(step), x, a[1])
+        _, y = lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, kept(c[1], a[0])[0]), (0, x))
+        return stacks, y, lax.cond(x[0, 0, 0] > 0, kept, jax.checkpoint(step), x, a[1])
 
     x, a = oracle.random((70, 2, 2), "float64"), oracle.random((5, 70, 2, 2), "float64", 1)
     with region_forcing.forced() as regions:
