@@ -100,6 +100,12 @@ def is_plain_cond(equation: Any) -> bool:
     return not (equation.effects or any(each.consts for each in equation.params["branches"]))
 
 
+def puts_nowhere(equation: Any) -> bool:
+    """Says whether it is a `device_put` that names no device, and so does nothing."""
+    is_put = equation.primitive.name == "device_put"
+    return is_put and all(each is None for each in equation.params["devices"])
+
+
 def is_undefined_scalar(equation: Any) -> bool:
     """What a scan's stacks in device memory are filled with."""
     is_empty = equation.primitive.name == "empty2"

@@ -32,6 +32,17 @@ def common_mesh(avals: Sequence[Any]) -> Any:
     return max((aval.sharding.mesh for aval in avals), key=lambda mesh: not mesh.empty)
 
 
+def are_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compares types. Another library's rule may leave out a mesh whose axes are all automatic."""
+
+    def plain(aval: Any) -> Any:
+        is_automatic = hasattr(aval, "sharding") and aval.sharding.mesh.are_all_axes_auto
+        return aval.update(sharding=None) if is_automatic else aval
+
+    with without_mesh():
+        return [*map(plain, first)] == [*map(plain, second)]
+
+
 def mesh_axes(entry: Any) -> tuple:
     """Those that one entry of a PartitionSpec names."""
     return entry if isinstance(entry, tuple) else (entry,)

@@ -125,7 +125,9 @@ def test_a_program_past_the_limit_is_left_to_xla(monkeypatch):
 
 def test_symbolic_shapes_tokens_and_keys():
     def f(a):
-        keys = lax.scan(lambda key, _: (jax.random.split(key)[0], key), jax.random.key(0), length=5)
+        keys = lax.scan(
+            lambda key, _: (jax.random.split(key)[0], key), jax.random.key(0, impl="rbg"), length=5
+        )
         ragged = sb.ragged_dot(a[:, 0], jnp.ones((3, 4, 4), a.dtype), jnp.array([1, 2, 3]))
         return keys, lax.create_token(), ragged, jnp.linalg.inv(a) @ a
 

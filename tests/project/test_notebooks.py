@@ -9,7 +9,7 @@ from reader import ROOT, default_settings
 
 pytestmark = pytest.mark.slow
 
-every_notebook = pytest.mark.parametrize("name", ["tour", "roofline", "kalman"])
+every_notebook = pytest.mark.parametrize("name", ["tour", "roofline", "kalman", "sweep"])
 
 
 def code_cells(name):

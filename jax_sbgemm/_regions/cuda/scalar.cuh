@@ -162,6 +162,10 @@ template <class T>
 INLINE T divide(T x, T y) {
   if constexpr (is_complex<T>) {
     return divide_complex(x, y);
+  } else if constexpr (same<T, f64>) {
+    // CUDA takes a slow path for 0 / y, and forward derivatives are full of zeros.
+    const T quotient = (x == 0 ? 0x1p-100 : x) / y;
+    return x == 0 ? x * quotient : quotient;
   } else if constexpr (is_float<T>) {
     return x / y;
   } else {

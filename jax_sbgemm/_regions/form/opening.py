@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, registries, tags
+from jax_sbgemm._compat import jaxprs, registries, spmd, tags
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._jaxprs.dataflow import without_dead_equations
 from jax_sbgemm._jaxprs.dots import types
@@ -55,6 +55,8 @@ def _simpler(equation: Any) -> Callable[..., Any] | None:
     """Returns a function that does the same with what regions take, and costs XLA no more."""
     if equation.primitive.name == "iota_2x32_shape":
         return keys.counters(equation)
+    if jaxprs.puts_nowhere(equation):
+        return lambda *operands: operands
     if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
         return lambda x: lax.reshape(lax.transpose(x, order), equation.outvars[0].aval.shape)
     return keys.on_data(equation) or unrolled(equation) or without_empty_operands(equation)
@@ -64,7 +66,7 @@ def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) ->
     """`same` gives the equation's results. On a mesh, it may not give their types."""
     with equation.ctx.manager:
         closed = jaxprs.traced(same, *(each.aval for each in operands))
-    fits = closed.out_avals == [each.aval for each in equation.outvars]
+    fits = spmd.are_alike(closed.out_avals, [each.aval for each in equation.outvars])
     return _with_tables(closed, operands) if fits and not closed.effects else None
 
 
