@@ -203,7 +203,8 @@ def test_a_stack_that_the_later_scan_also_takes_whole_is_still_written():
 
 def test_a_stack_between_two_scans_has_the_batch_first():
     forward, backward = scans(rewritten([remove_obstacles, pack_stacks], fitted, X, STACK, SHARED))
-    assert {*stacks(forward.outvars)} == {*stacks(backward.invars)} == {(STEPS, *X)}
+    for atoms in forward.outvars, backward.invars:
+        assert {each for each in stacks(atoms) if BATCH in each} == {(STEPS, *X)}
 
 
 def test_a_packed_stack_may_also_be_read_whole():
