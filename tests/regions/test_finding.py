@@ -346,7 +346,7 @@ def test_a_fault_in_one_region_costs_that_region_alone(
 
     home, name, is_bad = {
         "axes": (ops, "operation_of", lambda x: x.primitive.name == "cholesky"),
-        "rule": (choice, "best_plan", lambda x, _: "cholesky" in {y.kind for y in x.body.ops}),
+        "rule": (choice, "best_plan", lambda x, *_: "cholesky" in {y.kind for y in x.body.ops}),
         "compiler": (compiler, "compiled", lambda _, stub, __: "sqrt" in stub),
         "launch": (RegionPlan, "launch", lambda plan, *_: "sqrt" in plan.stub),
     }[stage]

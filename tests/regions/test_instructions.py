@@ -59,4 +59,5 @@ def test_a_product_is_all_fmas(dtype, count, cuda):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_quotients_and_roots_are_rounded_correctly_and_keep_subnormals(dtype, cuda):
     found = float_instructions(lambda x, y: jnp.sqrt(x / y), dtype, cuda)
-    assert {*found} == {"div.rn", "sqrt.rn"}
+    # In f64, a numerator of 0 multiplies a quotient, to keep off CUDA's slow path.
+    assert {*found} == {"div.rn", "sqrt.rn", *["mul.rn"] * (dtype == "float64")}

@@ -205,7 +205,7 @@ class Program:
 
     def check(self):
         x, y, at = self.arguments()
-        forced = region_forcing.forced(self.lanes, compact=self.compact)
+        forced = region_forcing.forced(self.lanes, compact=self.compact, prefetches=self.size % 2)
         with forced, jax.default_matmul_precision("highest"):
             results = jax.jit(sb.accelerate(self.function()))(x, y, at)
         expected = region_forcing.on_cpu(self.function(), oracle.widen(x), oracle.widen(y), at)

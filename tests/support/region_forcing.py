@@ -20,7 +20,7 @@ LONGEST_CODE = 13_000
 
 
 @contextlib.contextmanager
-def forced(lanes=None, batch=None, compact=False):
+def forced(lanes=None, batch=None, compact=False, prefetches=False):
     """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
     any equation may start one. Both IRs of each are verified."""
     regions, find, count = [], finding.with_regions, cost.count_work
@@ -42,10 +42,11 @@ def forced(lanes=None, batch=None, compact=False):
         scalar_checks.verify(program)
         return count(region, program)
 
-    def best_plan(region, gpu):
+    def best_plan(region, gpu, problems):
         with contextlib.suppress(TooLong):
-            own = lanes and draft(region, lanes, gpu, is_compact=compact).finished(gpu)
-            plan = own or search.best_plan(region, gpu)
+            style = {"is_compact": compact, "prefetches": prefetches}
+            own = lanes and draft(region, lanes, gpu, **style).finished(gpu)
+            plan = own or search.best_plan(region, gpu, problems)
             return plan if plan and plan.work.length <= LONGEST_CODE else None
 
     with pytest.MonkeyPatch.context() as patch:
@@ -67,9 +68,9 @@ def held(regions):
     return {each.equation.primitive.name for member in members for each in member.walk()}
 
 
-def run(f, *arguments, lanes=None, any_start=False, compact=False, holds=()):
+def run(f, *arguments, lanes=None, any_start=False, compact=False, prefetches=False, holds=()):
     """`holds` names primitives that must be in a region."""
-    with forced(lanes, len(arguments[0]) if any_start else None, compact) as regions:
+    with forced(lanes, len(arguments[0]) if any_start else None, compact, prefetches) as regions:
         results = jax.device_get(jax.jit(sb.accelerate(f))(*arguments))
     assert regions
     assert not set(holds) - held(regions)

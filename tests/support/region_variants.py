@@ -84,6 +84,7 @@ class RegionVariant(NamedTuple):
     batch: int  # No multiple of a block's problems.
     program: object = program
     compact: bool = False
+    prefetches: bool = False
 
     def __str__(self):
         return f"{self.program.__name__}-{self.dtype}-{self.size}-lanes{self.lanes}"
@@ -97,7 +98,7 @@ class RegionVariant(NamedTuple):
     def rewritten(self, gpu):
         """The program's jaxpr, and the plan of its one region."""
         jaxpr = jax.make_jaxpr(sb.accelerate(self.program))(*self.arguments()).jaxpr
-        with region_forcing.forced(self.lanes, compact=self.compact):
+        with region_forcing.forced(self.lanes, compact=self.compact, prefetches=self.prefetches):
             decisions = plan_for(gpu, jaxpr)
             jaxpr, regions = decisions.jaxpr, decisions.regions
         (found,) = regions.values()
@@ -109,7 +110,7 @@ class RegionVariant(NamedTuple):
             np.testing.assert_allclose(result, wanted, rtol=1e-3, atol=1e-3, equal_nan=False)
 
     def check(self):
-        options = {"lanes": self.lanes, "compact": self.compact}
+        options = {"lanes": self.lanes, "compact": self.compact, "prefetches": self.prefetches}
         self.assert_right(region_forcing.run(self.program, *self.arguments(), **options))
 
 
@@ -120,7 +121,9 @@ REGION_VARIANTS = [
     RegionVariant("float32", 8, 32, 65),
     RegionVariant("float64", 7, 64, 65),
     RegionVariant("float32", 3, 4, 69, loop),
+    RegionVariant("float64", 2, 1, 69, loop, prefetches=True),
     RegionVariant("float32", 5, 8, 133, joined),
+    RegionVariant("float64", 4, 4, 133, joined, prefetches=True),
     RegionVariant("float32", 8, 4, 257, slices),
     RegionVariant("complex64", 14, 16, 19, solves, compact=True),
     RegionVariant("float32", 3, 1, 71, whiles),

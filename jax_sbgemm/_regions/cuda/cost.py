@@ -65,6 +65,11 @@ def count_work(region: Region, program: Program) -> Work:
     copies = _INSTRUCTIONS_OF_A_COPY * max(len(accesses) - _USUAL_ARRAYS, 0)
     counts["single"] += copies
     length += copies
+    waits = max((x.steps for x in region.inputs), default=0)
+    if any(each.opcode is Opcode.COPY_IN for each in program.body):
+        # A step's work hides as much of the next one's wait.
+        issued = counts["single"] + counts["double"] + traffic.instructions
+        waits = max(waits - int(issued * REGION.lone_issue / REGION.latency), 0)
     copied = zip(accesses, program.inputs + program.outputs, strict=True)
     return Work(
         single=counts["single"],
@@ -79,7 +84,7 @@ def count_work(region: Region, program: Program) -> Work:
         common_bytes=sum(x.nbytes * x.slices for x in accesses if x.is_shared),
         gaps=sum(_count_gaps(buffer) * access.slices for access, buffer in copied if buffer.stride),
         strided=0,
-        waits=1 + max((x.steps for x in region.inputs), default=0),
+        waits=1 + waits,
     )
 
 

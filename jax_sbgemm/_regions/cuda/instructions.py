@@ -108,6 +108,7 @@ FORMS = {
     Opcode.LOAD: Form("b{b}[{} + {i[0]}]", 0),
     Opcode.STORE: Form("b{b}[{1} + {i[0]}] = {2}", 0),
     Opcode.COPY_IN: Form("group.start_loading<In{b}>(arguments, {})", 0),
+    Opcode.AWAIT_COPIES: Form("finish_loading()", 0),
     Opcode.COPY_OUT: Form("group.store<Out{b}>(arguments, {})", 0),
     Opcode.BARRIER: Form("synchronize_block()"),
     Opcode.VOTE: Form("synchronize_block_or({})"),
@@ -131,7 +132,7 @@ def render(instruction: Scalar, operands: list[str]) -> str:
         (*column, step), (lanes, rows) = operands, immediates
         kind = f"op::Column<{dtypes.short_name(instruction.operands[0].dtype)}, {len(column) // 2}>"
         return f"op::find_pivot<{lanes}>({kind}{{{', '.join(column)}, }}, {step}, {rows})"
-    text = FORMS[opcode].text.format(
+    return FORMS[opcode].text.format(
         *operands,
         i=immediates,
         numbers=", ".join(map(str, immediates)),
@@ -139,7 +140,6 @@ def render(instruction: Scalar, operands: list[str]) -> str:
         T=dtypes.short_name(instruction.dtype.base),
         b=buffer and buffer.number,
     )
-    return f"{text}; finish_loading()" if opcode is Opcode.COPY_IN and immediates[0] else text
 
 
 def count_instructions(instruction: Scalar) -> float:

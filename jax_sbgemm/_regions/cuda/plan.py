@@ -26,7 +26,6 @@ _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under fo
 # By our count, which is up to a tenth above the compiler's, as that reorders the code.
 _REGISTERS_THAT_FIT = 280
 _AT_FLOOR = 1.04  # An estimate, over the memory floor.
-# Plans are ranked for one large batch, so that one kernel serves every batch size.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
 _SHARE_OF_PARTS = 1 / 32
@@ -123,13 +122,14 @@ class Draft(NamedTuple):
     program: Program
     offsets: dict[Buffer, int]
     is_compact: bool
+    problems: int  # The batch for which it is ranked.
 
     def seconds(self, gpu: Gpu) -> float:
-        return self.plan.seconds(LARGE_BATCH, gpu)
+        return self.plan.seconds(self.problems, gpu)
 
     def finished(self, gpu: Gpu) -> RegionPlan:
         plan, region = self.plan, self.plan.region
-        floor = region.moved_bytes(LARGE_BATCH) / gpu.bandwidth
+        floor = region.moved_bytes(self.problems) / gpu.bandwidth
         stub = write_stub(
             region,
             self.program,
@@ -144,18 +144,24 @@ class Draft(NamedTuple):
 
 
 def draft(
-    region: Region, lanes: int, gpu: Gpu, threads: Sequence[int] = THREADS, is_compact: bool = False
+    region: Region,
+    lanes: int,
+    gpu: Gpu,
+    threads: Sequence[int] = THREADS,
+    is_compact: bool = False,
+    problems: int = LARGE_BATCH,
+    prefetches: bool = False,
 ) -> Draft:
     """Lowers the region, and picks the size of block that is estimated fastest."""
     for most_kept in _amounts_to_keep(region, lanes):
-        style = Style(most_kept, is_compact, mma_sums.most_padding(gpu))
+        style = Style(most_kept, is_compact, mma_sums.most_padding(gpu), prefetches)
         program, work = _written(_without_strides(region), lanes, style)
         if work.registers <= _REGISTERS_THAT_FIT:
             break
     work = cost.with_strides(work, region)
     places = {x: allocation.place_buffers(program, x // lanes) for x in threads if x >= lanes}
     drafts = (
-        Draft(RegionPlan(region, lanes, count, size, work), program, offsets, is_compact)
+        Draft(RegionPlan(region, lanes, count, size, work), program, offsets, is_compact, problems)
         for count, (offsets, size) in places.items()
     )
     return min(drafts, key=lambda each: each.seconds(gpu))

@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from jax_sbgemm import _cache
 from jax_sbgemm._ir import Gpu
 from jax_sbgemm._kernels.common.hardware import WARP
-from jax_sbgemm._regions.cuda.plan import THREADS, Draft, RegionPlan, draft, fixed_sizes
+from jax_sbgemm._regions.cuda.plan import (
+    LARGE_BATCH,
+    THREADS,
+    Draft,
+    RegionPlan,
+    draft,
+    fixed_sizes,
+)
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE
 from jax_sbgemm._regions.ops import count_terms
@@ -25,20 +32,36 @@ _MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
 # Compact code waits at the top of its loops. On an H100 its solves take 1.1 to 1.4 estimates.
 _WAITS_IN_LOOPS = 1.25
+_SPEEDUP_OF_A_PREFETCH = 1.05
+_SMALL_BATCH = 256  # No block of a smaller one waits for another.
+
+
+def best_plan(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> RegionPlan | None:
+    """Returns the plan that is estimated fastest, or None if no kernel holds the region.
+
+    Without a loop, one kernel serves every batch size. With one, a batch that does not fill the GPU
+    waits for each step in turn, so it may be faster with more lanes.
+    """
+    has_loop = any(op.kind in ("for", "while") for op in region.body.walk())
+    rounded = min(max(1 << (problems - 1).bit_length(), _SMALL_BATCH), LARGE_BATCH)
+    return _best_plan(region, gpu, rounded if has_loop else LARGE_BATCH)
 
 
 @_cache.remembered
-def best_plan(region: Region, gpu: Gpu) -> RegionPlan | None:
-    """Returns the plan that is estimated fastest, or None if no kernel holds the region."""
-
+def _best_plan(region: Region, gpu: Gpu, problems: int) -> RegionPlan | None:
     def rank(each: Draft) -> float:
         return each.seconds(gpu) * (_WAITS_IN_LOOPS if each.is_compact else 1)
 
-    best = min(candidates(region, gpu), key=rank, default=None)
+    best = min(candidates(region, gpu, problems), key=rank, default=None)
+    if best and any(each.steps for each in region.inputs):
+        with contextlib.suppress(TooLong):
+            lanes, threads = best.plan.lanes, _block_sizes(region, best.plan.lanes)
+            other = draft(region, lanes, gpu, threads, best.is_compact, problems, prefetches=True)
+            best = other if rank(other) * _SPEEDUP_OF_A_PREFETCH < rank(best) else best
     return best.finished(gpu) if best else None
 
 
-def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
+def candidates(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> Iterator[Draft]:
     buffers, axes = len(region.inputs + region.outputs + region.sums), 2 + len(fixed_sizes(region))
     # The handler counts the problems in an array that has them all.
     is_counted = any(not access.total for access in region.inputs + region.outputs)
@@ -51,28 +74,32 @@ def candidates(region: Region, gpu: Gpu) -> Iterator[Draft]:
     longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
     tried = suitable[:_MOST_CANDIDATES]
-    yield from _fitting(region, [x for x in reversed(tried) if x > 1], gpu)
+    yield from _fitting(region, [x for x in reversed(tried) if x > 1], gpu, problems)
     # A thread's code may be shorter than a team's, as it shares all equal expressions.
-    yield from _fitting(region, [x for x in tried if x == 1], gpu)
+    yield from _fitting(region, [x for x in tried if x == 1], gpu, problems)
 
 
-def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu) -> Iterator[Draft]:
+def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu, problems: int) -> Iterator[Draft]:
     """Yields drafts until one is too long, as `lanes` get fewer and their code longer."""
     is_compact = False
-    # A block runs until its slowest problem is done, so it has as few of them as it can.
-    is_uneven = any(x.kind == "while" and not x.attribute("is_uniform") for x in region.body.walk())
     with contextlib.suppress(TooLong):
         for count in lanes:
-            threads = [max(count, WARP)] if is_uneven else THREADS
-            candidate = draft(region, count, gpu, threads, is_compact)
+            threads = _block_sizes(region, count)
+            candidate = draft(region, count, gpu, threads, is_compact, problems)
             is_long = candidate.plan.work.length > LONG_CODE
             if is_long and not is_compact and count > 1 and _has_large_solve(region):
-                candidate = draft(region, count, gpu, threads, is_compact := True)
+                candidate = draft(region, count, gpu, threads, is_compact := True, problems)
             work = candidate.plan.work
             if work.length > _MOST_INSTRUCTIONS:
                 break
             if work.registers <= _MOST_REGISTERS and candidate.plan.occupancy(gpu):
                 yield candidate
+
+
+def _block_sizes(region: Region, lanes: int) -> Sequence[int]:
+    """A block runs until its slowest problem is done, so it then has as few of them as it can."""
+    is_uneven = any(x.kind == "while" and not x.attribute("is_uniform") for x in region.body.walk())
+    return [max(lanes, WARP)] if is_uneven else THREADS
 
 
 def _has_large_solve(region: Region) -> bool:

@@ -130,7 +130,7 @@ class _Chooser:
         # Planning takes long, so first see whether a kernel at the floor would do.
         if region.moved_bytes(self._problems) / gpu.bandwidth + HOST_LAUNCH >= seconds:
             return None
-        plan = best_plan(region, gpu)
+        plan = best_plan(region, gpu, self._problems)
         return plan if plan and plan.seconds(self._problems, gpu) < seconds else None
 
     def _described(self, members: Members) -> Description:

@@ -1,5 +1,6 @@
 """Partitions a jaxpr: takes the regions that pay, one after another."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -32,6 +33,13 @@ class Partition(NamedTuple):
     jaxpr: core.Jaxpr  # The very same as was given, if nothing changes.
     regions: dict[int, Found]  # By the `id` of each call's parameters.
     refusals: dict[core.Var, str]  # By a start's first result: why it is in no region.
+
+
+class _Trial(NamedTuple):
+    """The search of a rewritten jaxpr. It ends at the first new product or loop that is refused."""
+
+    is_new: Callable[[Any], bool]
+    refusals: Mapping[core.Var, str]  # Those of the search before, which are not tried again.
 
 
 def usable_gpu(device: Device) -> Gpu | None:
@@ -67,6 +75,10 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
 def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> Partition:
     """Keeps each rewrite that saves time, costs no memory, and leaves XLA no part of a scan."""
     known = {id(each.params) for each in flat.eqns}
+
+    def is_new_work(equation: Any) -> bool:
+        return id(equation.params) not in known and _is_work(equation)
+
     most_bytes = max(map(estimates.peak_bytes, (flat, best.jaxpr)))
     gpu = search.gpu
     for alternatives, saves_only_traffic in STAGES:
@@ -80,10 +92,11 @@ def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> 
             new = opening.simplified(new)
             if saves_only_traffic and seconds - estimates.saved_traffic(old, new, gpu) > wanted:
                 continue
-            partition = _partition(new, Graph(new), search)
-            is_left = any(_is_work(x) for x in partition.jaxpr.eqns if id(x.params) not in known)
+            partition = _partition(new, Graph(new), search, _Trial(is_new_work, best.refusals))
+            if any(map(is_new_work, partition.jaxpr.eqns)):
+                continue
             own = estimates.seconds(partition.jaxpr, gpu)
-            if own < wanted and not is_left and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
+            if own < wanted and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
                 flat, best, wanted = new, partition, own
     return best
 
@@ -95,11 +108,16 @@ def _is_work(equation: Any) -> bool:
     return is_apart(equation) or max(map(count_bytes, equation.outvars)) > _SMALL_BYTES
 
 
-def _partition(flat: core.Jaxpr, graph: Graph, search: Search) -> Partition:
+def _partition(
+    flat: core.Jaxpr, graph: Graph, search: Search, trial: _Trial | None = None
+) -> Partition:
     found, refusals = dict[int, Found](), dict[core.Var, str]()
     tried = set[int]()  # By `id`. Growing from these again would only find the same.
     for start in [flat.eqns[nth] for nth in starts.in_order(graph)]:
         if (nth := graph.position(start)) is None or (id(start) in tried and not is_apart(start)):
+            continue
+        if trial and not trial.is_new(start) and start.outvars[0] in trial.refusals:
+            refusals[start.outvars[0]] = trial.refusals[start.outvars[0]]
             continue
         with faults.costing_a_region():
             growths = [Growth.of(graph, nth, each) for each in starts.batches(graph, nth)]
@@ -114,6 +132,8 @@ def _partition(flat: core.Jaxpr, graph: Graph, search: Search) -> Partition:
                 tried.update(id(x.equation) for each in growths for x in each.members().values())
                 obstacles = (each.obstacles.get(nth) for each in growths)
                 refusals[start.outvars[0]] = next(obstacles, "its arrays are too large") or UNPAID
+                if trial and is_apart(start) and trial.is_new(start):
+                    break
     return Partition(without_dead_equations(flat.replace(eqns=graph.equations)), found, refusals)
 
 

@@ -136,17 +136,34 @@ class _Scope:
         """Stacks pass through a slice at a time."""
         team, (block,), length = self._team, op.blocks, op.attribute("length")
         carries = self._carries(op, operands)
-        slices = [self._inputs[x.attribute("array")].buffer for x in block.ops if x.kind == "load"]
+        arrays = [x.attribute("array") for x in block.ops if x.kind == "load"]
+        slices, code = [self._inputs[each].buffer for each in arrays], team.code
+        prefetches, one = team.prefetches and slices, code.constant(1, INDEX)
 
-        def body(step: Scalar, registers: list[Scalar]) -> list[Scalar]:
-            if op.attribute("reverse"):
-                step = team.code.constant(length - 1, INDEX) - step
+        def step_of(count: Scalar) -> Scalar:
+            return code.constant(length - 1, INDEX) - count if op.attribute("reverse") else count
+
+        if prefetches:
             team.barrier()
-            team.code.copy_in(slices, step)
+            code.copy_in(slices, step_of(code.constant(0, INDEX)))
+            code.await_copies()
+
+        def body(count: Scalar, registers: list[Scalar]) -> list[Scalar]:
+            step, inputs = step_of(count), list(self._inputs)
+            team.barrier()
+            if prefetches:
+                for each in arrays:
+                    inputs[each] = team.copied(inputs[each])
+                team.barrier()
+                code.copy_in(slices, step_of(case_of(count + one, length)))
+            elif slices:
+                code.copy_in(slices, step)
+                code.await_copies()
             team.barrier()
             counter = computed(ArrayType((), INDEX), lambda _: step, is_cheap=True)
             arguments = counter, *carries.values(registers)
             scope = self._within(block, arguments, self._is_active, carries.are_owned())
+            scope._inputs = inputs
             results = scope.run(block)
             stacked = {
                 each.attribute("array"): team.copied(scope.values[each.operands[0]]).buffer
@@ -155,7 +172,9 @@ class _Scope:
             self._outputs.update(stacked)
             registers = carries.advance(results, registers, self._is_active, masks_registers=False)
             for buffer in stacked.values():
-                team.code.copy_out(buffer, step)
+                code.copy_out(buffer, step)
+            if prefetches:
+                code.await_copies()
             return registers
 
         return self._results(op, carries, team.loop(length, carries.initial(), body))

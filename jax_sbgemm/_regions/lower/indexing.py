@@ -191,7 +191,7 @@ def _write_windows(
 
     result, first = computed(operand.type, element), windows.first(operand)
     is_one_window = all(len(np.unique(each.indices.table)) == 1 for each in windows.starts)
-    if not name and is_one_window and len(np.unique(first)) == len(first):
+    if not name and is_one_window and len(np.unique(first)) == first.size:
         result.update = operand, stores
     return result
 

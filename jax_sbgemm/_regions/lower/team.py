@@ -112,12 +112,13 @@ class Style(NamedTuple):
     most_kept: float  # In words: a lane need not load again what it has stored that lately.
     is_compact: bool  # Whether solves run in loops, which shortens the code but adds work.
     most_padding: float  # For the f64 tensor cores: whole tiles' terms, over those that count.
+    prefetches: bool = False  # Whether a scan fetches its next slices during a step.
 
 
 class Team:
     def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
         self.lanes, self.has_while, self.code = lanes, has_while, Code()
-        self._most_kept, self.is_compact, self.most_padding = style
+        self._most_kept, self.is_compact, self.most_padding, self.prefetches = style
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
         self.keeps_all = math.isinf(style.most_kept)

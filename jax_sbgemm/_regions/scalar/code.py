@@ -198,9 +198,12 @@ class Code:
         return self.apply(Opcode.TABLE, table.dtype, at, immediates=_bits(table))
 
     def copy_in(self, buffers: Sequence[Buffer], step: Scalar) -> None:
-        """The last copy waits for them all. Other lanes see them after the next barrier."""
+        """Starts the copies. Lanes see them after `await_copies`, and then a barrier."""
         for buffer in buffers:
-            self._access(Opcode.COPY_IN, buffer, (step,), (int(buffer is buffers[-1]),))
+            self._access(Opcode.COPY_IN, buffer, (step,))
+
+    def await_copies(self) -> None:
+        self._append(Opcode.AWAIT_COPIES, BOOL, ())
 
     def copy_out(self, buffer: Buffer, step: Scalar) -> None:
         self._access(Opcode.COPY_OUT, buffer, (step,))

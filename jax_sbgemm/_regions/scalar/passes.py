@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from jax_sbgemm._regions.scalar.code import BOOL, Program, Scalar, count_words, walk
 from jax_sbgemm._regions.scalar.opcodes import READS, WRITES, Opcode
 
-_ALWAYS_NEEDED = {Opcode.BARRIER, Opcode.COPY_IN, Opcode.COPY_OUT, Opcode.LOOP, Opcode.BREAK_UNLESS}
+_ALWAYS_NEEDED = {
+    Opcode.BARRIER,
+    Opcode.COPY_IN,
+    Opcode.AWAIT_COPIES,
+    Opcode.COPY_OUT,
+    Opcode.LOOP,
+    Opcode.BREAK_UNLESS,
+}
 _ADDRESSES = {
     *(Opcode.CONSTANT, Opcode.LANE_FIELDS, Opcode.LANE_TABLE, Opcode.SCALE, Opcode.ALIGNED_BASE)
 }
