@@ -10,7 +10,8 @@ but for these five:
             and the op's operands. Its results replace the last operands in the next step.
     while   Has a test and a step, which both take its operands. A problem takes steps until its
             test fails. If the loop `is_uniform`, that is at the same time for all problems.
-    switch  Gives the results of the block that its operand picks. Its blocks see earlier values.
+    switch  Gives the results of the block that its first operand picks. Its blocks see earlier
+            values, and may take its operands. It `is_uniform` if all problems pick the same.
 """
 
 import math

@@ -9,7 +9,7 @@ from jax_sbgemm._api.explanation.entries import Entry, Row, with_shapes
 from jax_sbgemm._compat import jaxprs, sources, tags
 from jax_sbgemm._jaxprs.baseline import Cost
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes
-from jax_sbgemm._regions.form import finding, scans
+from jax_sbgemm._regions.form import control_flow, finding
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 from jax_sbgemm._regions.form.bodies import for_kernel
 from jax_sbgemm._regions.ops import PRIMITIVES, is_heavy
@@ -65,10 +65,14 @@ class Reasons:
 def _keeps_out(owner: Any, outside: Dataflow) -> str:
     """Names the largest operation in a loop or a branch that regions do not take, if any."""
     bodies = [Dataflow(for_kernel(x)) for x in jaxprs.inner_jaxprs(owner)]
-    operations = ((x, own, scans.operation_of(x, own)) for own in bodies for x in own.equations)
+    operations = (
+        (x, own, control_flow.operation_of(x, own)) for own in bodies for x in own.equations
+    )
     refused = [(x, own) for x, own, operation in operations if not operation or operation.stacks]
     if not refused:
-        is_coupled = owner.primitive is lax.while_p and not scans.operation_of(owner, outside)
+        is_coupled = owner.primitive is lax.while_p and not control_flow.operation_of(
+            owner, outside
+        )
         return "a problem's result may depend on how long the others run" if is_coupled else ""
     equation, within = max(refused, key=lambda x: sum(map(count_bytes, x[0].outvars)))
     if equation.primitive in _CONTROL_FLOW and (reason := _keeps_out(equation, within)):

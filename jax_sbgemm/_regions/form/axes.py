@@ -31,7 +31,7 @@ class Operation(NamedTuple):
     labels: Sequence[Labels]  # Of each operand, and then of each result.
     params: dict[str, Any]
     constants: Sequence[np.ndarray] = ()  # Further operands.
-    body: Any = None  # A scan's: see scans.py.
+    body: Any = None  # A loop's or a branch's: see control_flow.py.
 
     @property
     def stacks(self) -> set[Any]:

@@ -12,8 +12,8 @@ from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
 from jax_sbgemm._regions.form.axes import Operation
+from jax_sbgemm._regions.form.control_flow import operation_of
 from jax_sbgemm._regions.form.lines import Inner
-from jax_sbgemm._regions.form.scans import operation_of
 from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.ops import is_heavy
 
