@@ -29,7 +29,10 @@ def whiles_in_kernels(f, *arguments, lanes=None):
         results = jax.device_get(jax.jit(sb.accelerate(f))(*arguments))
     for result, wanted in zip(*map(jax.tree.leaves, (results, on_cpu(f, *arguments))), strict=True):
         assert result.dtype == wanted.dtype
-        np.testing.assert_allclose(result, wanted, rtol=1e-9, atol=1e-11)
+        if result.dtype.kind in "biu":
+            np.testing.assert_array_equal(result, wanted)
+        else:
+            np.testing.assert_allclose(result, wanted, rtol=1e-9, atol=1e-11)
     kinds = ([op.kind for op in each.plan.region.body.walk()] for each in regions)
     return max((each.count("while") for each in kinds), default=0)
 
@@ -233,6 +236,58 @@ def test_a_question_about_the_batch_that_ends_in_no():
         return lax.while_loop(lambda carry: jnp.any(is_large(carry[2])), body, start)[2]
 
     assert whiles_in_kernels(f, X, Y, LIMITS % 3) == 1
+
+
+def test_a_mask_that_the_step_takes_along_another_axis():
+    def f(x, y, mask):
+        def body(carry):
+            return carry[0] + 1, jnp.where(mask[None, :, None], step(carry[1], y), carry[1])
+
+        return lax.while_loop(lambda carry: jnp.any(mask) & (carry[0] < 3), body, (0, x))[1]
+
+    whiles_in_kernels(f, X[:3], Y[:3], np.array([True, False, True]))
+
+
+def test_a_test_that_follows_the_flags_only_while_the_batch_agrees():
+    def f(x, y, limit):
+        def body(carry):
+            flags, seen, count, x = carry
+            count, seen = jnp.where(flags, count + 1, count), jnp.where(flags, -1, seen)
+            return flags & (count < limit), seen, count, where(flags, step(x, y), x)
+
+        def goes_on(carry):
+            return jnp.where((carry[1] < 0).all() | (carry[1] >= 0).all(), carry[0], False).any()
+
+        return lax.while_loop(goes_on, body, (limit > 0, 0 * limit, 0 * limit, x))[3]
+
+    assert whiles_in_kernels(f, X, Y, LIMITS) == 0
+
+
+def test_indices_that_differ_in_where_they_are_rounded():
+    def f(x, y, a):
+        def body(carry):
+            x, record = carry
+            old = jax.vmap(lambda row, at: row[at])(record, (a + a).astype("int32"))
+            update = jnp.where(is_large(x), x[:, 0, 0], old)
+            at = a.astype("int32") + a.astype("int32")
+            record = jax.vmap(lambda row, at, x: row.at[at].set(x))(record, at, update)
+            return where(is_large(x), step(x, y) / 4, x), record
+
+        return lax.while_loop(lambda c: is_large(c[0]).any(), body, (x, y.reshape(-1, 9)))
+
+    assert whiles_in_kernels(f, X, Y, np.full(70, 0.6)) == 0
+
+
+def test_a_token_before_the_loop_and_a_counter_that_wraps():
+    def f(x, y):
+        def body(carry):
+            count, x = carry
+            return count + np.uint64(2**63 + 1), where(is_large(x), step(x, y) / 4, x)
+
+        x, _ = lax.optimization_barrier((x, lax.create_token()))
+        return lax.while_loop(lambda c: is_large(c[1]).any(), body, (np.uint64(0), x))
+
+    assert whiles_in_kernels(f, X, Y) == 1
 
 
 def solve(solver, rate, max_steps=64, throw=False):

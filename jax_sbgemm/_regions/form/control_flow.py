@@ -65,16 +65,19 @@ def _scan(equation: Any, dataflow: Dataflow) -> Operation | None:
 def _while(equation: Any, dataflow: Dataflow) -> Operation | None:
     if not jaxprs.is_plain_while(equation):
         return None
-    loop = Loop.of(equation)
-    step = _blocks([loop.step])
-    test = step and own_test(loop, dataflow)
-    # The proof speaks of one problem, so even the test that it replaces may not mix them.
-    if not test or not (tests := _blocks([test, loop.test])):
+    test = own_test(loop := Loop.of(equation, dataflow), dataflow)
+    return while_with(loop, test) if test else None
+
+
+def while_with(loop: Loop, test: core.Jaxpr) -> Operation | None:
+    """Labels a loop whose problems each stop by `test`. Returns None if they meet anywhere."""
+    # The proof speaks of one problem, so even the test that is replaced may not mix them.
+    if not (all_blocks := _blocks([test, loop.test, loop.step])):
         return None
     carry, flags = loop.step.invars[loop.carry.start :], test.outvars[0]
     # Under vmap, JAX masks the carry along its leading axes.
     masked = [(flags, each) for each in ([loop.flags] if loop.is_reduced else carry)]
-    lines = Lines([*tests, *step], [*masked, *zip(carry, loop.step.outvars, strict=True)])
+    lines = Lines(all_blocks, [*masked, *zip(carry, loop.step.outvars, strict=True)])
     if None in (own := lines.of(flags)):
         return None
     blocks = lines.blocks[::2]

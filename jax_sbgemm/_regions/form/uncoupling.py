@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._jaxprs.dataflow import Dataflow
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
+from jax_sbgemm._regions.form import control_flow
 from jax_sbgemm._regions.form.loops import jaxpr_of, like, live_carry, while_loop
 from jax_sbgemm._regions.form.proofs import stopping
 from jax_sbgemm._regions.form.proofs.stopping import Loop
@@ -53,8 +55,6 @@ def in_phases(loop: Loop, outside: Dataflow) -> core.JaxprEqn | None:
     The outer one makes the loop's first test. It also answers each `any` over the batch in the
     step, if that stays false once it is. A solver may so ask whether some problem is at its first
     step. The inner loop takes one step if an answer is yes, and else all the rest.
-
-    The result is right only if the step's problems are independent, as a region's are.
     """
     step, source = loop.step, loop.equation
     questions = [each for each in step.eqns if _is_any(each, loop.flags.aval.shape)]
@@ -69,7 +69,7 @@ def in_phases(loop: Loop, outside: Dataflow) -> core.JaxprEqn | None:
     own = stopping.own_test(answered, outside, has_begun=True)
     if not own or (not questions and own.outvars[0] is loop.flags):
         return None
-    if any(each.primitive is lax.while_p for each in (*own.eqns, *asked.eqns)):
+    if not control_flow.while_with(answered, own):
         return None
     own = jaxpr_of(own, own.invars[count:], own.eqns, own.outvars)
 
@@ -130,7 +130,7 @@ def _may_go_on(is_first: jax.Array, *answers: jax.Array) -> jax.Array:
 
 
 def _advanced(first: jax.Array, counts: jax.Array, increment: int) -> jax.Array:
-    return first + counts.max().astype(first.dtype) * increment
+    return first + counts.max().astype(first.dtype) * np.asarray(increment, first.dtype)
 
 
 def _is_any(equation: Any, shape: Sequence[int]) -> bool:

@@ -54,7 +54,7 @@ def _uncoupled(graph: Graph, nth: int, flat: core.Jaxpr, search: Search) -> list
     equation = graph.equations[nth]
     if graph.operation(nth) or not ops.is_ordinary(equation, equation.outvars):
         return None
-    if not (loop := Loop.of(equation)).is_reduced:
+    if not (loop := Loop.of(equation, graph)).is_reduced:
         return None
     if own := uncoupling.with_own_counts(loop, graph):
         trial = Graph(flat.replace(eqns=[*flat.eqns[:nth], *own, *flat.eqns[nth + 1 :]]))

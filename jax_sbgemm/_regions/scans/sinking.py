@@ -25,6 +25,7 @@ Axes = list[int | None]
 _SIZES = {
     "broadcast_in_dim": ("shape", -1),
     "iota": ("shape", -1),
+    "empty": ("shape", -1),
     "reshape": ("new_sizes", -1),
     "slice": ("limit_indices", -1),
     "dynamic_slice": ("slice_sizes", -1),

@@ -35,7 +35,7 @@ class Loop(NamedTuple):
     is_reduced: bool  # Whether all problems go on while any flag is set.
 
     @classmethod
-    def of(cls, equation: Any) -> "Loop":
+    def of(cls, equation: Any, outside: Dataflow) -> "Loop":
         count, operands = equation.params["cond_nconsts"], equation.invars
         end = len(operands) - len(equation.outvars)
         test = for_kernel(equation.params["cond_jaxpr"].jaxpr)
@@ -43,8 +43,16 @@ class Loop(NamedTuple):
         unread = [core.Var(each.aval) for each in operands[:end]]
         arguments = [*test.invars[:count], *unread[count:], *test.invars[count:]]
         test = jaxprs.rebuilt(test, arguments, test.eqns, test.outvars)
-        step = jaxprs.rebuilt(step, [*unread[:count], *step.invars], step.eqns, step.outvars)
-        parts = _before_reduction(test)
+        arguments = [*unread[:count], *step.invars]
+        if parts := _before_reduction(test):
+            # An array that both read becomes one argument, so that its axes line up in both.
+            terms = Terms().before(operands[:end], outside)
+            values = [(term, x.aval) for term, x in zip(terms, operands, strict=False)]
+            of_test = {each: nth for nth, each in enumerate(values[:count])}
+            for nth in range(count, end):
+                if (first := of_test.pop(values[nth], None)) is not None:
+                    arguments[first], arguments[nth] = arguments[nth], arguments[first]
+        step = jaxprs.rebuilt(step, arguments, step.eqns, step.outvars)
         return cls(equation, parts or test, step, bool(parts))
 
     @property
@@ -119,7 +127,10 @@ def _is_idle_once_clear(loop: Loop, test: core.Jaxpr, outside: Dataflow) -> bool
 
 
 def _at_any_step(terms: Terms, loop: Loop, outside: Dataflow) -> list[Any]:
-    constants = terms.before(loop.equation.invars[: loop.carry.start], outside)
+    """Two arguments may have the batch on different axes, so only uniform ones count as equal."""
+    operands = loop.equation.invars[: loop.carry.start]
+    pairs = zip(terms.before(operands, outside), operands, strict=True)
+    constants = (term if term.is_uniform else terms.unknown(atom) for term, atom in pairs)
     return [*constants, *map(terms.unknown, loop.equation.outvars)]
 
 

@@ -15,6 +15,7 @@ from jax.extend import core
 from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, variables
+from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening
 from jax_sbgemm._regions.form.proofs import windows
 
@@ -31,7 +32,7 @@ _DEEPEST = 24  # How far back from a loop its operands are followed.
 class Term:
     name: str
     operands: tuple["Term", ...] = ()
-    detail: Any = None  # A constant's value, or the window that a gather reads.
+    detail: Any = None  # A constant's value, a gather's window, or a conversion's dtypes.
     is_uniform: bool = False  # Whether all its elements are equal. It then has no shape.
 
     def conjuncts(self) -> set["Term"]:
@@ -100,11 +101,13 @@ class Terms:
             cases = zip(*(self.run(each, operands[1:]) for each in bodies), strict=True)
             pairs = zip(cases, equation.outvars, strict=True)
             return [_selected(operands[0], own) or self.unknown(x) for own, x in pairs]
+        atoms = [*equation.invars, *equation.outvars]
+        if name not in ops.PRIMITIVES or not ops.is_ordinary(equation, atoms):
+            return [*map(self.unknown, equation.outvars)]
         if len(equation.outvars) == 1 and (term := self._simplified(equation, *operands)):
             return [term]
         window = windows.read_by(equation, operands)
-        avals = [each.aval for each in (*equation.invars, *equation.outvars)]
-        key = name, operands, str(equation.params), *((x.shape, x.dtype) for x in avals)
+        key = name, operands, str(equation.params), *((x.aval.shape, x.aval.dtype) for x in atoms)
         name = "view" if _keeps_order(equation) else name
         return [
             self._terms.setdefault((key, nth), Term(name, operands, window, not each.aval.shape))
@@ -115,7 +118,9 @@ class Terms:
         name, result = equation.primitive.name, equation.outvars[0].aval
         if name in (*views.WHOLE, "convert_element_type", "reduce_or", "reduce_and"):
             given = equation.invars[0].aval
-            is_copy = given.shape == result.shape and name not in ("transpose", "reshape")
+            is_copy = given.shape == result.shape and (
+                name not in views.WHOLE or _keeps_order(equation)
+            )
             if given.dtype == result.dtype and (is_copy or operands[0].is_uniform):
                 return operands[0]
         if windows.writes_back(equation, operands):
@@ -135,7 +140,7 @@ class Terms:
             with np.errstate(all="ignore"):
                 value = _FOLDED[name](*(each.detail for each in operands))
                 return self._constant(value.astype(result.dtype))
-        term = Term(name, operands, result.dtype, is_uniform)
+        term = Term(name, operands, (equation.invars[0].aval.dtype, result.dtype), is_uniform)
         return self._terms.setdefault((name, operands, result.dtype), term)
 
     def _loop(self, loop: Any, operands: Sequence[Term]) -> list[Term]:

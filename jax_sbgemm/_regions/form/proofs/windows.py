@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+_INDICES = ("int32", "int64")
 _WRAPPING = ("select_n", "lt", "add")  # How JAX counts a negative index from the end.
 
 
@@ -63,7 +64,7 @@ def _indexed(equation: Any, indices: Any, shape: Sequence[int]) -> Window | None
 def _index(term: Any, depth: int = 3) -> Hashable:
     """A read and a write narrow the same index to 32 bits at different points. It fits in them."""
     term = _without_views(term)
-    if term.name == "convert_element_type" and term.detail.itemsize >= 4:
+    if term.name == "convert_element_type" and all(x.name in _INDICES for x in term.detail):
         return _index(term.operands[0], depth)
     if term.name in _WRAPPING and depth:
         return term.name, *(_index(each, depth - 1) for each in term.operands)
