@@ -47,12 +47,12 @@ def joined(a, shared, strided, at):
 
 def whiles(a, shared, strided, at):
     """Nested, with branches, tables, and a record in which some steps' updates do not fit."""
-    weights = np.linspace(0, 1, 3, dtype=a.dtype)
+    weights = jax.lax.iota(a.dtype, 3)
 
     def problem(a, at):
         def inner(carry):
             nth, x, record = carry
-            x = jnp.sin(x @ shared + record[at[0], 0][None] * jnp.asarray(weights)[nth])
+            x = jnp.sin(x @ shared + record[at[0], 0][None] * weights[nth] / 2)
             return nth + 1, x / (1 + abs(x).sum()), record.at[nth + at[2]].set(x)
 
         def stage(nth, carry):
