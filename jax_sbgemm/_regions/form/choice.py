@@ -18,6 +18,7 @@ from jax_sbgemm._regions.form import alternative
 from jax_sbgemm._regions.form.description import Description, describe
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth, Members
+from jax_sbgemm._regions.ops import count_terms
 
 # The estimates are rough, so only a clear speedup counts. A lone product has routes that are tuned
 # for it and fold much around it, and a cut may run through what XLA would have fused. With no
@@ -104,9 +105,17 @@ class _Chooser:
         is_cut = self._start in first and alternative.library_calls(self._graph, rest)
         if is_cut and (part := self._paying(first, _SPEEDUP_OF_A_PART, with_fused=True)):
             left = whole.plan.seconds(self._problems, self._gpu) / _LEAST_SPEEDUP
-            if self._plan(rest, left - part.plan.seconds(self._problems, self._gpu)):
+            left -= part.plan.seconds(self._problems, self._gpu)
+            if self._plan(rest, left) or self._seconds_if_wider(rest, part.plan) < left:
                 return part
         return whole
+
+    def _seconds_if_wider(self, members: Members, like: RegionPlan) -> float:
+        """What fits no kernel with this batch may with more axes, at the rate of a like kernel."""
+        region, terms = self._described(members).region, count_terms(like.region.body)
+        if not terms or best_plan(region, self._gpu, self._problems):
+            return math.inf
+        return like.seconds(math.ceil(self._problems * count_terms(region.body) / terms), self._gpu)
 
     def _paying(self, members: Members, speedup: float, with_fused: bool) -> Found | None:
         apart = alternative.least_seconds(self._graph, members, self._gpu, with_fused)
