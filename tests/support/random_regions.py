@@ -124,6 +124,16 @@ def staged(rng, x, y, at):
     return lax.fori_loop(rng.randrange(2), 3, stage, x)
 
 
+def noisy(rng, x, y, at):
+    """Uniform numbers in f32 are exact, so the reference draws the same."""
+    key = rng.choice([jax.random.key, jax.random.PRNGKey])(at[0])
+
+    def step(z, key):
+        return bounded(z @ y) + jax.random.uniform(key, x.shape, "float32").astype(x.dtype), None
+
+    return bounded(lax.scan(step, x, jax.random.split(jax.random.fold_in(key, at[-1]), 3))[0])
+
+
 FIRST_STEPS = [
     lambda rng, x, y, at: x @ y,
     lambda rng, x, y, at: x.T.conj() @ y - y,
