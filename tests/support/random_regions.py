@@ -177,6 +177,7 @@ STEPS = [
     iterated,
     nested,
     staged,
+    noisy,
 ]
 
 
