@@ -68,10 +68,14 @@ def what_runs_on_cuda(equation: Any) -> tuple[Any, Sequence[Any]]:
         own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return params["jaxprs"].solve, own + operands[sum(lengths) :]
     if equation.primitive is jax.lax.cond_p and params.get("branches_platforms"):
-        branches = zip(params["branches"], params["branches_platforms"], strict=True)
-        taken = (closed for closed, platforms in branches if not platforms or "cuda" in platforms)
-        return next(taken, None), operands[1:]
+        nth = index_of_cuda(params["branches_platforms"])
+        return None if nth is None else params["branches"][nth], operands[1:]
     return called(equation), operands
+
+
+def index_of_cuda(platforms: Sequence[Sequence[str] | None]) -> int | None:
+    """Picks a case of a switch on the platform. None stands for the default, which is last."""
+    return next((nth for nth, own in enumerate(platforms) if own is None or "cuda" in own), None)
 
 
 def checkpointed(equation: Any) -> Any:

@@ -23,6 +23,7 @@ def short_name(dtype: np.dtype) -> str:
     return SHORT_NAMES.get(dtype.name, dtype.name)
 
 
+@functools.cache
 def is_standard(dtype: np.dtype) -> bool:
     return dtype.name in SHORT_NAMES
 

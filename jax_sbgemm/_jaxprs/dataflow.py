@@ -5,10 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
-from numbers import Integral
 from typing import Any
 
+import numpy as np
+from jax import lax
 from jax.extend import core
+
+_WHOLE = int, np.integer
 
 
 class Place(Enum):
@@ -63,6 +66,11 @@ class Dataflow:
     def only_consumer(self, variable: core.Var) -> core.JaxprEqn | None:
         return self.consumers(variable)[0] if len(self.used_at[variable]) == 1 else None
 
+    def is_range(self, atom: Any) -> bool:
+        """Says whether it is 0, 1, 2 and so on, which as a scan's xs number the steps."""
+        producer = self.producer(atom)
+        return producer is not None and producer.primitive is lax.iota_p and rank(atom) == 1
+
     def producers_of(self, nth: int) -> list[int]:
         operands = variables(self.equations[nth].invars)
         return [self.defined_at[each] for each in operands if each in self.defined_at]
@@ -75,7 +83,11 @@ class Dataflow:
 def count_bytes(atom: Any) -> int:
     """A token, and an array of symbolic size, count as nothing."""
     size = math.prod(getattr(atom.aval, "shape", [0]))
-    return int(size) * atom.aval.dtype.itemsize if isinstance(size, Integral) and size else 0
+    return int(size) * atom.aval.dtype.itemsize if isinstance(size, _WHOLE) and size else 0
+
+
+def rank(atom: Any) -> int:
+    return len(getattr(atom.aval, "shape", ()))
 
 
 def variables(atoms: Iterable[Any]) -> Iterator[core.Var]:

@@ -69,13 +69,20 @@ def append_copy(equations: list[core.JaxprEqn], call: core.JaxprEqn, opened: Ope
     return substituted(body.outvars, renamed)
 
 
+def append_all(
+    equations: list[core.JaxprEqn], source: core.JaxprEqn, f: Callable[..., Any], *atoms: Any
+) -> list[Any]:
+    """Appends the equations of `f(*atoms)`, in the context of `source`. Returns its results."""
+    with source.ctx.manager, jax.enable_x64():
+        closed = jaxprs.traced(f, *(each.aval for each in atoms))
+    return append_copy(equations, source, Opened(closed.jaxpr, atoms, closed.consts))
+
+
 def append_traced(
     equations: list[core.JaxprEqn], source: core.JaxprEqn, f: Callable[..., Any], *atoms: Any
 ) -> Any:
-    """Appends the equations of `f(*atoms)`, in the context of `source`. Returns its one result."""
-    with source.ctx.manager, jax.enable_x64():
-        closed = jaxprs.traced(f, *(each.aval for each in atoms))
-    return append_copy(equations, source, Opened(closed.jaxpr, atoms, closed.consts))[0]
+    """Like `append_all`, for a function with one result."""
+    return append_all(equations, source, f, *atoms)[0]
 
 
 def _open_call(equation: core.JaxprEqn) -> Opened | None:

@@ -1,6 +1,8 @@
 """The passes over a jaxpr. Lowering carries out their decisions, and `explain` prints them."""
 
+import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -14,13 +16,14 @@ from jax_sbgemm._jaxprs.dataflow import Place
 from jax_sbgemm._jaxprs.flattening import flatten, has_products
 from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
 from jax_sbgemm._primitive import ragged
-from jax_sbgemm._regions.form import finding, whiles
+from jax_sbgemm._regions.form import finding
 from jax_sbgemm._regions.form.choice import Found, Search
 from jax_sbgemm._rewrite.planning import DeviceOf, Product, plan_tagged_products
 from jax_sbgemm._rewrite.ragged import replacing
 
 # Planning takes up to about a millisecond for each, and XLA's own compiler longer still.
 MOST_EQUATIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class Target(NamedTuple):
@@ -73,9 +76,9 @@ class Pipeline:
         if (count := len(flatten(jaxpr).eqns)) > MOST_EQUATIONS:
             reason = f"a function has {count:,} operations, and the limit is {MOST_EQUATIONS:,}"
             return replace(decisions, obstacle=reason)
-        passes = self._simplify, self._ragged, self._whiles, self._regions, self._products
-        for run in (*passes, self._loops):
-            decisions = run(decisions)
+        with _rare_collections():
+            for run in self._simplify, self._ragged, self._regions, self._products, self._loops:
+                decisions = run(decisions)
         return decisions
 
     def _simplify(self, decisions: Decisions) -> Decisions:
@@ -92,11 +95,6 @@ class Pipeline:
         old = {*map(id, given.eqns)}
         calls = tuple(each for each in jaxpr.eqns if id(each) not in old)
         return replace(decisions, jaxpr=jaxpr, ragged=calls, has_calls=jaxpr is not given)
-
-    def _whiles(self, decisions: Decisions) -> Decisions:
-        search = self._search(decisions.jaxpr)
-        jaxpr = search and whiles.rearrange(decisions.jaxpr, decisions.place, search)
-        return replace(decisions, jaxpr=jaxpr, has_calls=True) if jaxpr else decisions
 
     def _regions(self, decisions: Decisions) -> Decisions:
         if not (search := self._search(given := decisions.jaxpr)):
@@ -124,6 +122,17 @@ class Pipeline:
 
         gpu = finding.may_have_regions(jaxpr) and finding.usable_gpu(self._target.device())
         return Search(gpu, self._target.is_split, self._broken, in_loop) if gpu else None
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Planning makes so many objects that Python would walk all of JAX's again and again."""
+    usual = gc.get_threshold()[0]
+    with contextlib.ExitStack() as stack:
+        if 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS:
+            stack.callback(gc.set_threshold, usual)
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        yield
 
 
 def plan_for(gpu: Gpu, program: core.Jaxpr) -> Decisions:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, platforms, tags
+from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, substituted
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal, "max": np.maximum, "min": np.minimum},
@@ -103,13 +103,13 @@ def _value(equation: Any) -> Any:
     if jaxprs.is_undefined_scalar(equation):
         return 0
     if name == "platform_index":
-        return platforms.index_of_cuda(equation.params["platforms"])
+        return jaxprs.index_of_cuda(equation.params["platforms"])
     if name == "nextafter" and not dtypes.is_half(dtype):
         return np.nextafter(*values)
     are_integers = all(each.dtype.kind in "biu" for each in values)
     if name == "convert_element_type" and values[0].dtype.kind != "c":
         converted, wraps = values[0].astype(dtype), are_integers and dtype.kind in "biu"
         return converted if wraps or converted.item() == values[0].item() else None
-    if name in _ON_INTEGERS and are_integers and jaxprs.is_plain(equation, []):
-        return _ON_INTEGERS[name](*values)
+    if name in ON_INTEGERS and are_integers and jaxprs.is_plain(equation, []):
+        return ON_INTEGERS[name](*values)
     return None

@@ -9,15 +9,15 @@ from jax_sbgemm._regions.ir import CHUNK_BYTES
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, count_words, walk
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
+Lives = dict[Buffer, tuple[float, float]]  # Each is a range of barriers' numbers.
+_SOURCES = {Opcode.LOAD, Opcode.VARIABLE}
 
-def place_buffers(program: Program, teams: int) -> tuple[dict[Buffer, int], int]:
-    """Their offsets, and the bytes of all. Two may overlap only if a barrier parts their uses."""
+
+def lives_of_buffers(program: Program) -> Lives:
+    """Two buffers may overlap only if a barrier parts their uses."""
     copies = Opcode.COPY_IN, Opcode.COPY_OUT
     stacked = {x.buffer for x in walk(program.body) if x.opcode in copies}
-    # Each life is a range of barriers' numbers, as is each loop.
-    lives: dict[Buffer, tuple[float, float]] = {
-        x: (0, 0) for x in program.inputs if x not in stacked
-    }
+    lives: Lives = {x: (0, 0) for x in program.inputs if x not in stacked}
     loops = []
 
     def follow(block: Sequence[Scalar], barriers: int) -> int:
@@ -35,7 +35,11 @@ def place_buffers(program: Program, teams: int) -> tuple[dict[Buffer, int], int]
     for start, end in loops:
         shared = {x: (a, z) for x, (a, z) in lives.items() if a < start <= z or a <= end < z}
         lives |= {x: (min(a, start), max(z, end)) for x, (a, z) in shared.items()}
-    lives |= dict.fromkeys(program.sums, (0, math.inf))
+    return lives | dict.fromkeys(program.sums, (0, math.inf))
+
+
+def place(program: Program, lives: Lives, teams: int) -> tuple[dict[Buffer, int], int]:
+    """Returns the buffers' offsets, and the bytes of all."""
 
     def size(buffer: Buffer) -> int:
         return (buffer.stride * (teams - 1) + buffer.size) * buffer.dtype.itemsize
@@ -55,22 +59,20 @@ def place_buffers(program: Program, teams: int) -> tuple[dict[Buffer, int], int]
 def most_alive(body: Sequence[Scalar]) -> int:
     """Counts registers, with the code in this order. Masks and addresses are cheap to remake."""
     from_memory: dict[Scalar, int] = {}  # With their places among the events.
-    events: list[tuple[Scalar | None, set[Scalar]]] = []  # What each defines, and what it uses.
+    events: list[tuple[Scalar | None, Sequence[Scalar]]] = []  # What each defines, and may use.
 
     def follow(block: Sequence[Scalar]) -> None:
         for each in block:
-            start = len(events)
-            defined, *used = (
-                each.operands if each.opcode is Opcode.ASSIGN else (each, *each.operands)
-            )
-            events.append((defined, {x for x in used if x in from_memory}))
-            if events[-1][1] or each.opcode in (Opcode.LOAD, Opcode.VARIABLE):
+            start, opcode, used = len(events), each.opcode, each.operands
+            events.append((used[0], used[1:]) if opcode is Opcode.ASSIGN else (each, used))
+            if opcode in _SOURCES or not from_memory.keys().isdisjoint(used):
                 from_memory[each] = start
-            if each.opcode is Opcode.LOOP:
+            if opcode is Opcode.LOOP:
                 follow(each.block)
                 # What a loop takes from before it lasts through all its steps.
-                older = (x for _, uses in events[start:] for x in uses if from_memory[x] < start)
-                events.append((None, {x for x in older if x.opcode is not Opcode.VARIABLE}))
+                read = (x for _, uses in events[start:] for x in uses)
+                older = (x for x in read if from_memory.get(x, start) < start)
+                events.append((None, [x for x in older if x.opcode is not Opcode.VARIABLE]))
 
     follow(body)
     alive, words, most = set[Scalar](), 0, 0
@@ -78,7 +80,9 @@ def most_alive(body: Sequence[Scalar]) -> int:
         if defined in alive:
             alive.remove(defined)
             words -= count_words(defined.dtype)
-        words += sum(count_words(each.dtype) for each in used - alive)
-        alive |= used
+        for each in used:
+            if each not in alive and each in from_memory:
+                alive.add(each)
+                words += count_words(each.dtype)
         most = max(most, words)
     return most

@@ -159,7 +159,8 @@ def draft(
         if work.registers <= _REGISTERS_THAT_FIT:
             break
     work = cost.with_strides(work, region)
-    places = {x: allocation.place_buffers(program, x // lanes) for x in threads if x >= lanes}
+    lives = allocation.lives_of_buffers(program)
+    places = {x: allocation.place(program, lives, x // lanes) for x in threads if x >= lanes}
     drafts = (
         Draft(RegionPlan(region, lanes, count, size, work), program, offsets, is_compact, problems)
         for count, (offsets, size) in places.items()

@@ -1,6 +1,5 @@
-"""Inlines an elementwise scan over scalars that JAX would unroll whole, such as `jnp.polyval`'s."""
+"""Writes out a scan's steps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,34 +8,37 @@ from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, tags
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
+from jax_sbgemm._jaxprs.dataflow import rank
 
 _MOST_EQUATIONS = 200  # Of all its steps.
 
 
-def unrolled(scan: Any) -> Callable[..., list[jax.Array]] | None:
-    """Returns its steps as one function, if it stacks no result. XLA gets no loop for it either."""
+def is_unrolled_by_jax(scan: Any) -> bool:
+    """Says so of a short elementwise scan over scalars, such as `jnp.polyval`'s."""
     if not jaxprs.is_plain_scan(scan) or not isinstance(length := scan.params["length"], int):
-        return None
-    body, rounds = jaxprs.body(scan), scan.params["unroll"] or length
+        return False
+    body, rounds = jaxprs.body(scan).jaxpr, scan.params["unroll"] or length
     if not 0 < length <= rounds or length * len(body.eqns) > _MOST_EQUATIONS:
-        return None
+        return False
     if any(ends_kernel(each) or not tags.allows_regions(each) for each in body.eqns):
-        return None
-    outer, inner = [*scan.invars, *scan.outvars], [*body.jaxpr.invars, *body.jaxpr.outvars]
-    stacks = [nth for nth, x in enumerate(outer) if _rank(x) > _rank(inner[nth])]
-    if not stacks or any(nth >= len(scan.invars) or _rank(outer[nth]) > 1 for nth in stacks):
-        return None
-    first = stacks[0] - len(scan.outvars)
-
-    def steps(*operands: jax.Array) -> list[jax.Array]:
-        carry = [*operands[first : stacks[0]]]
-        for step in range(length)[:: -1 if scan.params["reverse"] else 1]:
-            scalars = (lax.index_in_dim(operands[nth], step, keepdims=False) for nth in stacks)
-            carry = core.jaxpr_as_fun(body)(*operands[:first], *carry, *scalars)
-        return carry
-
-    return steps
+        return False
+    xs, ys = _stacks(scan.invars, body.invars), _stacks(scan.outvars, body.outvars)
+    return {*map(rank, xs)} == {1} and not ys
 
 
-def _rank(atom: Any) -> int:
-    return len(getattr(atom.aval, "shape", ()))
+def run_unrolled(scan: Any, *operands: jax.Array) -> list[jax.Array]:
+    body, length = jaxprs.body(scan), scan.params["length"]
+    end = len(operands) - len(_stacks(scan.invars, body.jaxpr.invars))
+    count = len(scan.outvars) - len(_stacks(scan.outvars, body.jaxpr.outvars))
+    xs = [lax.split(each, [1] * length) if length > 1 else [each] for each in operands[end:]]
+    constants, carry, ys = operands[: end - count], operands[end - count : end], {}
+    for step in sorted(range(length), reverse=scan.params["reverse"]):
+        slices = (lax.squeeze(each[step], [0]) for each in xs)
+        results = core.jaxpr_as_fun(body)(*constants, *carry, *slices)
+        carry, ys[step] = results[:count], [lax.expand_dims(x, [0]) for x in results[count:]]
+    stacks = zip(*(ys[step] for step in range(length)), strict=True)
+    return [*carry, *(lax.concatenate(each, 0) for each in stacks)]
+
+
+def _stacks(outer: Any, inner: Any) -> list[Any]:
+    return [x for x, own in zip(outer, inner, strict=True) if rank(x) > rank(own)]

@@ -97,15 +97,14 @@ class Builder:
 
     def _blocks(self, owner: Member) -> tuple[Block, ...]:
         blocks, flags = list[Block](), set[int]()
-        for inner in owner.operation.body.blocks:
+        for inner, within in zip(owner.operation.body.blocks, owner.blocks, strict=True):
             builder = Builder(self.arrays)
             if owner.operation.kind == "switch":
                 builder._numbers = self._numbers  # Its blocks share their owner's scope.
             arguments = builder._take_arguments(owner, inner)
             if owner.operation.kind == "while" or self._set_flags is not None:
                 builder._set_flags = {arguments[nth] for nth in flags}
-            members = dict(enumerate(owner.within(inner)))
-            for member in with_sums_merged(Dataflow(inner.jaxpr), members).values():
+            for member in with_sums_merged(Dataflow(inner.jaxpr), dict(enumerate(within))).values():
                 builder.add(member)
             is_test = owner.operation.kind == "while" and not blocks
             results = (

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs
-from jax_sbgemm._jaxprs.dataflow import Dataflow, variables
+from jax_sbgemm._jaxprs.dataflow import Dataflow, rank, variables
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening
 from jax_sbgemm._regions.form.axes import Operation
@@ -47,11 +47,11 @@ def _scan(equation: Any, dataflow: Dataflow) -> Operation | None:
         return None
     outer: Any = [*equation.invars, *equation.outvars]
     inner: Any = [*jaxpr.invars, *jaxpr.outvars]
-    are_stacked = [_rank(x) > _rank(y) for x, y in zip(outer, inner, strict=True)]
+    are_stacked = [rank(x) > rank(y) for x, y in zip(outer, inner, strict=True)]
     count = len(equation.invars)
     end = count - sum(are_stacked[:count])
     carry = range(end - are_stacked[count:].count(False), end)
-    counters = {nth for nth in range(end, count) if _is_counter(outer[nth], dataflow)}
+    counters = {nth for nth in range(end, count) if dataflow.is_range(outer[nth])}
     skipped = counters | _unread(blocks).difference(carry)
     stacks = [x for nth, x in enumerate(outer) if are_stacked[nth] and nth not in skipped]
     if any(isinstance(x, core.Literal) or any(x is y for y in outer[:end]) for x in stacks):
@@ -119,12 +119,3 @@ def _unread(blocks: Sequence[Inner]) -> set[int]:
     read = {*variables(atoms), *variables(x for each in jaxprs for x in each.outvars)}
     arguments = zip(*(each.invars for each in jaxprs), strict=True)
     return {nth for nth, own in enumerate(arguments) if read.isdisjoint(own)}
-
-
-def _is_counter(atom: Any, dataflow: Dataflow) -> bool:
-    producer: Any = dataflow.producer(atom)
-    return bool(producer) and producer.primitive is lax.iota_p and atom.aval.ndim == 1
-
-
-def _rank(atom: Any) -> int:
-    return len(getattr(atom.aval, "shape", ()))

@@ -12,7 +12,7 @@ from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
 from jax_sbgemm._jaxprs.dataflow import Place, count_bytes, without_dead_equations
 from jax_sbgemm._kernels.calibration import SLOWEST_SCAN_STEP
-from jax_sbgemm._regions.form import alternative, opening, starts
+from jax_sbgemm._regions.form import alternative, opening, starts, whiles
 from jax_sbgemm._regions.form.choice import Found, Search, choose
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
@@ -61,14 +61,15 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
 
 
 def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
-    flat = opening.simplified(jaxpr)
-    graph = Graph(flat)
+    graph = Graph(opening.simplified(jaxpr))
+    if rearranged := whiles.rearrange(graph, place, search):
+        graph = Graph(jaxpr := opening.simplified(rearranged))
     if place is Place.LOOP and _waits_for_launches(graph, search.gpu):
         return Partition(jaxpr, {}, {})
-    best = _partition(flat, graph, search)
-    if any(map(is_editable, flat.eqns)):
+    best = _partition(graph, search)
+    if any(map(is_editable, graph.jaxpr.eqns)):
         with faults.costing_a_region():
-            best = _with_scans_rewritten(flat, best, search)
+            best = _with_scans_rewritten(graph.jaxpr, best, search)
     return best if best.regions else best._replace(jaxpr=jaxpr)
 
 
@@ -92,7 +93,7 @@ def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> 
             new = opening.simplified(new)
             if saves_only_traffic and seconds - estimates.saved_traffic(old, new, gpu) > wanted:
                 continue
-            partition = _partition(new, Graph(new), search, _Trial(is_new_work, best.refusals))
+            partition = _partition(Graph(new), search, _Trial(is_new_work, best.refusals))
             if any(map(is_new_work, partition.jaxpr.eqns)):
                 continue
             own = estimates.seconds(partition.jaxpr, gpu)
@@ -108,10 +109,8 @@ def _is_work(equation: Any) -> bool:
     return is_apart(equation) or max(map(count_bytes, equation.outvars)) > _SMALL_BYTES
 
 
-def _partition(
-    flat: core.Jaxpr, graph: Graph, search: Search, trial: _Trial | None = None
-) -> Partition:
-    found, refusals = dict[int, Found](), dict[core.Var, str]()
+def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Partition:
+    flat, found, refusals = graph.jaxpr, dict[int, Found](), dict[core.Var, str]()
     tried = set[int]()  # By `id`. Growing from these again would only find the same.
     for start in [flat.eqns[nth] for nth in starts.in_order(graph)]:
         if (nth := graph.position(start)) is None or (id(start) in tried and not is_apart(start)):

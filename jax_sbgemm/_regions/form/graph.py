@@ -1,27 +1,31 @@
 """A flat jaxpr's def-use graph, with what each equation would be in a region."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
-from jax_sbgemm._regions.form.axes import Operation
+from jax_sbgemm._regions.form.axes import LONGEST_SIDE, Operation
 from jax_sbgemm._regions.form.control_flow import operation_of
-from jax_sbgemm._regions.form.lines import Inner
 from jax_sbgemm._regions.ir import Placement
-from jax_sbgemm._regions.ops import is_heavy
+from jax_sbgemm._regions.ops import is_factorization, is_heavy
 
 # In elements. Forward derivatives multiply many such real constants, and a kernel folds those.
 _LARGEST_CHEAP_FACTOR = 256
+_MOST_ELEMENTS = 2 * LONGEST_SIDE**2  # Of one problem's array.
+_MOST_MATRICES = 4  # That a problem factors in one step. It takes them in turn.
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Member:
     """An equation in a region."""
 
     equation: Any
@@ -40,37 +44,53 @@ class Member(NamedTuple):
         }
         return cls(equation, operation, batch, extents, placements)
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[tuple[Any, Placement]]:
         """The operands that a kernel reads, with their placements."""
         operands, skipped = enumerate(self.equation.invars), self.operation.skipped
         return [(atom, self.placements[nth]) for nth, atom in operands if nth not in skipped]
 
-    @property
+    @functools.cached_property
     def results(self) -> list[tuple[core.Var, Placement]]:
         results = enumerate(self.equation.outvars, len(self.equation.invars))
         return [(variable, self.placements[nth]) for nth, variable in results]
 
-    @property
+    @functools.cached_property
     def lacks_batch(self) -> bool:
         """Whether it is a constant, or a sum over the batch."""
         return all(None in placement for _, placement in self.results)
 
-    @property
+    @functools.cached_property
     def is_sum(self) -> bool:
         has_terms = any(None not in each for _, each in self.operands)
         return self.lacks_batch and has_terms and not self.operation.body
 
-    def within(self, block: Inner) -> list["Member"]:
-        """Returns the equations of one of its blocks."""
+    @functools.cached_property
+    def blocks(self) -> list[list["Member"]]:
+        """The equations of each of its blocks."""
         return [
-            Member.of(
-                equation, operation, [_label_on(line, lines) for line in self.batch], self.extents
-            )
-            for equation, operation, lines in zip(
-                block.jaxpr.eqns, block.operations, block.lines, strict=True
-            )
+            [
+                Member.of(x, operation, [_label_on(y, lines) for y in self.batch], self.extents)
+                for x, operation, lines in zip(it.jaxpr.eqns, it.operations, it.lines, strict=True)
+            ]
+            for it in (self.operation.body.blocks if self.operation.body else ())
         ]
+
+    @functools.cached_property
+    def is_divided(self) -> bool:
+        """Whether each problem has an equal part of its arrays, and of those in its blocks."""
+        return all(map(all, self._shapes)) and all(x.is_divided for y in self.blocks for x in y)
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        shapes = self._shapes
+        matrices = math.prod(shapes[0][:-2]) if is_factorization(self.operation.kind) else 1
+        fits = max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
+        return fits and all(x.is_small for block in self.blocks for x in block)
+
+    @functools.cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [self.type_of(*each).shape for each in self.operands + self.results]
 
     def on_chip(self, atom: Any, placement: Placement) -> tuple[Any, Placement]:
         """The type and the placement of one of its arrays, or of a stack's slice."""
@@ -82,16 +102,19 @@ class Member(NamedTuple):
     def type_of(self, atom: Any, placement: Placement) -> ArrayType:
         """Returns one problem's type of an array. A size is 0 if the batch does not divide it."""
         aval, placement = self.on_chip(atom, placement)
-        shape, extents = map(int, aval.shape), dict(zip(placement, self.extents, strict=True))
-        parts = (divmod(size, extents.get(axis, 1)) for axis, size in enumerate(shape))
-        return ArrayType(tuple(0 if rest else size for size, rest in parts), aval.dtype)
+        return ArrayType(_part(aval.shape, placement, (*self.extents,)), aval.dtype)
 
     def walk(self) -> Iterator["Member"]:
-        """Itself, and all that is within it."""
+        """Yields itself, and all that is within it."""
         yield self
-        for block in self.operation.body.blocks if self.operation.body else ():
-            for each in self.within(block):
-                yield from each.walk()
+        yield from (x for block in self.blocks for each in block for x in each.walk())
+
+
+@functools.lru_cache(maxsize=4096)
+def _part(shape: Sequence[int], placement: Placement, extents: Sequence[int]) -> tuple[int, ...]:
+    of_axes = dict(zip(placement, extents, strict=True))
+    parts = (divmod(int(size), of_axes.get(axis, 1)) for axis, size in enumerate(shape))
+    return tuple(0 if rest else size for size, rest in parts)
 
 
 def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
@@ -101,12 +124,12 @@ def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
 class Graph(Dataflow):
     def __init__(self, jaxpr: core.Jaxpr, operations: Sequence[Operation] = ()) -> None:
         """`operations` are those of its equations, if they are known already."""
-        # All three are by an equation's `id`. The jaxpr keeps those alive.
-        self._jaxpr, self._positions = jaxpr, dict[int, int]()
+        # All four are by an equation's `id`. The jaxpr keeps those alive.
+        self.jaxpr, self._positions = jaxpr, dict[int, int]()
         self._operations: dict[int, Operation | None] = {
             id(each): operation for each, operation in zip(jaxpr.eqns, operations, strict=False)
         }
-        self._constants = set[int]()
+        self._constants, self._members = set[int](), dict[Hashable, Member]()
         super().__init__(jaxpr)
         with_effects = [id(each) for each in jaxpr.eqns if each.effects]
         self._earlier_effect = {after: before for before, after in itertools.pairwise(with_effects)}
@@ -147,6 +170,14 @@ class Graph(Dataflow):
             with faults.costing_a_region():
                 self._operations[id(equation)] = operation_of(equation, self)
         return self._operations[id(equation)]
+
+    def member(self, nth: int, batch: Sequence[Hashable], extents: Sequence[int]) -> Member:
+        """Many growths reach one equation, and share what is worked out about it."""
+        equation, operation = self.equations[nth], self.operation(nth)
+        assert operation
+        if (key := (id(equation), *batch, *extents)) not in self._members:
+            self._members[key] = Member.of(equation, operation, batch, extents)
+        return self._members[key]
 
     def blocks(self, nth: int) -> list["Graph"]:
         """Returns the graphs within a loop or a branch that regions take."""

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,14 +11,12 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes, variables
-from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 from jax_sbgemm._regions.form.graph import Graph, Member, is_packed
-from jax_sbgemm._regions.ops import is_factorization, is_heavy, is_view
+from jax_sbgemm._regions.ops import is_heavy, is_view
 
 Members = dict[int, Member]
 
-_MOST_ELEMENTS = 2 * LONGEST_SIDE**2  # Of one problem's array.
-_MOST_MATRICES = 4  # That a problem factors in one step. It takes them in turn.
+_NO_AXIS = object()  # A label that no axis has.
 _SHORTEST_REACH = 256
 _MOST_HEAVY = 128  # With more products, solves and reductions, a region would be cut anyway.
 
@@ -130,7 +127,7 @@ class Growth:
         equation = self._graph.equations[nth]
         if self._has_stack(equation) or not (is_free or self._graph.is_constant(nth)):
             return None
-        member = Member.of(equation, operation, [object()] * self._rank, self.extents)
+        member = self._graph.member(nth, [_NO_AXIS] * self._rank, self.extents)
         # A consumer may take one of its axes for a part of the batch.
         placements = (
             placement
@@ -140,11 +137,12 @@ class Growth:
             if any(atom is result for result in member.equation.outvars)
         )
         is_whole = all(axis is None for each in placements for axis in each)
-        return member if is_whole and _is_small(member) else None
+        return member if is_whole and member.is_small else None
 
     def _has_stack(self, equation: Any) -> bool:
         """A kernel never has the whole of a stack, so it neither makes one nor derives from one."""
-        return not self.stacks.isdisjoint(variables([*equation.invars, *equation.outvars]))
+        atoms = variables([*equation.invars, *equation.outvars])
+        return bool(self.stacks) and not self.stacks.isdisjoint(atoms)
 
     def _is_read_well(self, view: Member) -> bool:
         """A region loads whole problems, so it leaves a slice of a small part of them to XLA."""
@@ -199,23 +197,20 @@ class Growth:
             yield nth, [labels[axis] for axis in placement]
 
     def _admitted(self, nth: int, batch: Sequence[Hashable]) -> Member | None:
-        operation = self._graph.operation(nth)
-        assert operation
-        member = Member.of(self._graph.equations[nth], operation, batch, self.extents)
+        member = self._graph.member(nth, batch, self.extents)
         can_sum = not dtypes.is_half(member.equation.outvars[0].aval.dtype)
         lacks_a_part = any(0 < at.count(None) < self._rank for _, at in member.results)
         loses_batch = lacks_a_part or (member.lacks_batch and not (member.is_sum and can_sum))
-        within = [*member.walk()]
-        if None in batch or loses_batch or not all(map(_is_divided, within)):
+        if None in batch or loses_batch or not member.is_divided:
             self.obstacles[nth] = "it mixes problems"
-        elif operation.stacks and nth != self.start:
+        elif member.operation.stacks and nth != self.start:
             self.obstacles[nth] = "it is a loop over stacked arrays"
         elif nth != self.start and self._has_stack(member.equation):
             self.obstacles[nth] = "it needs all of an array that the loop stacks"
         elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
             # A constant that differs from problem to problem is read from memory.
             self.obstacles[nth] = "regions do not take it"
-        elif not all(map(_is_small, within)):
+        elif not member.is_small:
             self.obstacles[nth] = "its arrays are too large"
         elif not self._agrees(nth, member):
             self.obstacles[nth] = "it takes other axes for the batch"
@@ -249,16 +244,6 @@ class Growth:
                 default=0,
             )
         return levels
-
-
-def _is_divided(member: Member) -> bool:
-    return all(all(member.type_of(*each).shape) for each in member.operands + member.results)
-
-
-def _is_small(member: Member) -> bool:
-    shapes = [member.type_of(*each).shape for each in member.operands + member.results]
-    matrices = math.prod(shapes[0][:-2]) if is_factorization(member.operation.kind) else 1
-    return max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
 
 
 def _first_part(graph: Graph, members: Members, start: int) -> Members:

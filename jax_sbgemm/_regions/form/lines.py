@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jax_sbgemm._jaxprs.dataflow import rank
 from jax_sbgemm._regions.form.axes import Operation
 
 # An array's axis, an equation's label with the equation's place, or None for "elements meet".
@@ -50,8 +51,7 @@ class Lines:
 
 def _axes(atom: Any) -> list[Node]:
     """A literal differs from place to place, so it cannot have a batch."""
-    rank = len(getattr(atom.aval, "shape", ()))
-    return [(atom, axis) if isinstance(atom, core.Var) else None for axis in range(rank)]
+    return [(atom, axis) if isinstance(atom, core.Var) else None for axis in range(rank(atom))]
 
 
 def _links(number: int, block: Inner) -> Iterator[tuple[Node, Node]]:

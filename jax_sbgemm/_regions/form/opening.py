@@ -5,6 +5,7 @@ their data, and operands of size 0 go.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,13 +24,14 @@ from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
 from jax_sbgemm._primitive import pair, pair_p
 from jax_sbgemm._regions.decompose import keys
 from jax_sbgemm._regions.decompose.empty import without_empty_operands
-from jax_sbgemm._regions.decompose.unrolling import unrolled
+from jax_sbgemm._regions.decompose.unrolling import is_unrolled_by_jax, run_unrolled
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
 _LONGEST_SIDE_OF_A_PAIR = 32
 _LARGEST_TABLE = LONGEST_SIDE**2
 _COPIES = ("copy", "stop_gradient")
+_for_kernel = weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr]()
 
 
 def _open(equation: Any) -> Opened | None:
@@ -59,7 +61,9 @@ def _simpler(equation: Any) -> Callable[..., Any] | None:
         return lambda *operands: operands
     if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
         return lambda x: lax.reshape(lax.transpose(x, order), equation.outvars[0].aval.shape)
-    return keys.on_data(equation) or unrolled(equation) or without_empty_operands(equation)
+    if is_unrolled_by_jax(equation):
+        return functools.partial(run_unrolled, equation)
+    return keys.on_data(equation) or without_empty_operands(equation)
 
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
@@ -108,8 +112,10 @@ def simplified(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
 def simplified_for_kernel(body: core.Jaxpr) -> core.Jaxpr:
     """Keeps the copies in a loop's body, so that a branch stores the carry only if it runs."""
-    folded = fold(flatten_for_kernel(body), flatten_for_kernel)
-    return simplify(without_dead_equations(folded), "cuda")
+    if body not in _for_kernel:
+        folded = fold(flatten_for_kernel(body), flatten_for_kernel)
+        _for_kernel[body] = simplify(without_dead_equations(folded), "cuda")
+    return _for_kernel[body]
 
 
 def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:

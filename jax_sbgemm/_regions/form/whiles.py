@@ -23,25 +23,22 @@ from jax_sbgemm._regions.form import opening, starts, uncoupling
 from jax_sbgemm._regions.form.choice import Search, choose
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
-from jax_sbgemm._regions.form.loops import jaxpr_of, like, live_carry
+from jax_sbgemm._regions.form.loops import jaxpr_of, like, live_carry, while_loop
 from jax_sbgemm._regions.form.proofs.stopping import Loop
 
 
-def rearrange(jaxpr: core.Jaxpr, place: Place, search: Search) -> core.Jaxpr | None:
+def rearrange(graph: Graph, place: Place, search: Search) -> core.Jaxpr | None:
     """Rewrites the loops that then are regions, or have them. Returns None if there are none."""
-    if not any(map(jaxprs.is_plain_while, opening.flatten(jaxpr).eqns)):
-        return None
-    graph = Graph(flat := opening.simplified(jaxpr))
-    replacements = {}
+    flat, replacements = graph.jaxpr, {}
     for nth in (x for x in graph.positions if jaxprs.is_plain_while(flat.eqns[x])):
         with faults.costing_a_region():
             if not _is_region(graph, nth, search):
-                own = _uncoupled(graph, nth, flat, search)
+                own = _uncoupled(graph, nth, search)
                 replacements[nth] = own or _with_test_in_step(graph, nth, place, search)
     if not any(replacements.values()):
         return None
     equations = (replacements.get(nth) or [each] for nth, each in enumerate(flat.eqns))
-    return opening.simplified(flat.replace(eqns=[x for each in equations for x in each]))
+    return flat.replace(eqns=[x for each in equations for x in each])
 
 
 def _is_region(graph: Graph, nth: int, search: Search) -> bool:
@@ -50,8 +47,8 @@ def _is_region(graph: Graph, nth: int, search: Search) -> bool:
     return any(each and each.plan.stub not in search.broken for each in chosen)
 
 
-def _uncoupled(graph: Graph, nth: int, flat: core.Jaxpr, search: Search) -> list[Any] | None:
-    equation = graph.equations[nth]
+def _uncoupled(graph: Graph, nth: int, search: Search) -> list[Any] | None:
+    equation, flat = graph.equations[nth], graph.jaxpr
     if graph.operation(nth) or not ops.is_ordinary(equation, equation.outvars):
         return None
     if not (loop := Loop.of(equation, graph)).is_reduced:
@@ -109,10 +106,8 @@ def _rotated(loop: Any, outside: Dataflow) -> list[core.JaxprEqn]:
         [each[nth] for nth in kept] for each in (firsts, finals, step.invars[count:], step.outvars)
     )
     step = jaxpr_of(step, step.invars[:count] + carry, step.eqns, results)
-    test = jaxpr_of(step, carry, [], carry[:1])
-    closed = {"cond_jaxpr": core.ClosedJaxpr(test, []), "body_jaxpr": core.ClosedJaxpr(step, [])}
-    params = {**closed, "cond_nconsts": 0, "body_nconsts": count}
-    return [*before, loop.replace(constants + firsts, finals, params=params)]
+    test = jaxpr_of(step, step.invars, [], carry[:1])
+    return [*before, while_loop(loop, test, step, constants + firsts, finals)]
 
 
 def _peeled(rotated: Any) -> list[core.JaxprEqn]:

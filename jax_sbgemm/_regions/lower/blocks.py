@@ -40,7 +40,7 @@ def lower(region: Region, lanes: int, style: Style) -> Program:
         outputs[nth] = (value if is_ready else team.copied(value)).buffer
     team.barrier()
     in_order = [outputs[nth] for nth in range(len(outputs))]
-    return optimized(Program(lanes, team.code.block, buffers, in_order, sums))
+    return optimized(Program(lanes, team.code.finish(), buffers, in_order, sums))
 
 
 class _Scope:

@@ -6,41 +6,19 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jax_sbgemm._ir import dtypes
+from jax_sbgemm._jaxprs.simplifying.literals import ON_INTEGERS
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower.division import over_constant
 from jax_sbgemm._regions.lower.team import Team, Value, computed, constant
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
-from jax_sbgemm._regions.scalar.semantics import NUMBERS, SEMANTICS
+from jax_sbgemm._regions.scalar.semantics import NUMBERS
 
 _F32 = np.dtype(np.float32)
 # Widening a 16-bit NaN would lose its sign.
 _ON_BITS = {Opcode.LT_TO, Opcode.LE_TO}
 # These only rename or relabel their operand, so reading them again costs nothing.
 _FREE = {Opcode.NEG, Opcode.REAL, Opcode.IMAG, Opcode.COMPLEX, Opcode.CONJ}
-# Where constant integers make masks and indices, these are worked out when compiling.
-_FOLDED = {
-    *map(
-        Opcode,
-        [
-            "add",
-            "sub",
-            "mul",
-            "max",
-            "min",
-            "eq",
-            "ne",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-            "and",
-            "or",
-            "xor",
-            "not",
-        ],
-    )
-}
 
 # The dtypes that each function takes: b for bool, i for any integer, f for float and c for complex.
 FUNCTIONS = {
@@ -104,9 +82,10 @@ def mapped(
 
 def lower_function(team: Team, op: Op, *operands: Value) -> Value:
     opcode, dtype = Opcode(op.kind), op.type.dtype
-    if opcode in _FOLDED and (known := _known_integers(operands)):
+    # Constant integers make masks and indices.
+    if op.kind in ON_INTEGERS and (known := _known_integers(operands)):
         with np.errstate(over="ignore"):
-            return constant(np.asarray(SEMANTICS[opcode](*known), dtype))
+            return constant(np.asarray(ON_INTEGERS[op.kind](*known), dtype))
     element = functools.partial(apply, op.kind, dtype)
     return mapped(team, op, operands, element, is_cheap=opcode in _FREE)
 

@@ -136,7 +136,7 @@ class Team:
         return np.full(self.lanes, number, INDEX)
 
     def read(self, value: Value, at: np.ndarray) -> Scalar:
-        source, at = value.source, value.table.reshape(-1)[at]
+        source, at = value.source, value.table.take(at)
         key = id(source), at.tobytes()
         if (scalar := self._cached.get(key)) is None:
             if isinstance(source, Buffer):

@@ -5,6 +5,7 @@ target's compiler would do both, but the code would then look longer than it is.
 derivatives are full of such arithmetic, as they start from an identity.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class Buffer:
         return self.size // self.pitch * self.row
 
     def address(self, at: np.ndarray) -> np.ndarray:
-        return at // self.row * self.pitch + at % self.row
+        return at if self.pitch == self.row else at // self.row * self.pitch + at % self.row
 
 
 @dataclass(eq=False, slots=True)
@@ -232,6 +233,11 @@ class Code:
         self.block, self._numbered, self._repeats = outside
         return current()
 
+    def finish(self) -> list[Scalar]:
+        """Returns the instructions and lets go of them, so that they form no reference cycle."""
+        block, self.block, self._numbered = self.block, [], {}
+        return block
+
     def _simplified(
         self, opcode: Opcode, dtype: np.dtype, operands: Sequence[Scalar]
     ) -> Scalar | None:
@@ -300,6 +306,7 @@ def walk(block: Sequence[Scalar]) -> Iterator[Scalar]:
             yield from walk(each.block)
 
 
+@functools.cache
 def count_words(dtype: np.dtype) -> int:
     """Returns the number of 32-bit registers that one such scalar takes."""
     return max(dtype.itemsize // 4, 1)

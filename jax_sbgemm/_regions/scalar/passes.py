@@ -55,7 +55,7 @@ def _hoisted(block: Sequence[Scalar]) -> list[Scalar]:
     for each in block:
         if each.block:
             each.block = _hoisted(each.block)
-        if moved := _invariant_loads(each):
+        if each.block and (moved := _invariant_loads(each)):
             each.block = [x for x in each.block if x not in moved]
             result += (Scalar(each.code, Opcode.BARRIER, BOOL, (), (), 0), *moved)
             for instruction in result[-1 - len(moved) :]:

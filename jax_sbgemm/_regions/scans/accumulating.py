@@ -118,10 +118,10 @@ def _split(
             operands = substituted(each.invars, parts)
         else:
             f, operands = functools.partial(_terms, each), each.invars
-        (parts[each.outvars[0]],) = scan.trace(scan.body, f, *operands)
+        parts[each.outvars[0]] = scan.trace(scan.body, f, *operands)
     final = core.Var(parts[carry.old].aval)
-    (zeros,) = scan.trace(before, lambda x: lax.full_like(x, 0), final)
-    (total,) = scan.trace(
+    zeros = scan.trace(before, lambda x: lax.full_like(x, 0), final)
+    total = scan.trace(
         after, lambda x, y: x + lax.reduce_sum(y, range(len(batch))), carry.initial, final
     )
     after.append(scan.copy(total, carry.final))

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, scans
 from jax_sbgemm._jaxprs.dataflow import Dataflow, variables, without_dead_equations
-from jax_sbgemm._jaxprs.flattening import Opened, append_copy
+from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import loops, opening
 
@@ -90,11 +89,9 @@ class Scan:
         operands = [*self.constants.values(), *initial, *self.xs.values()]
         return self.source.replace(operands, [*finals, *self.ys], params=params)
 
-    def trace(self, equations: Equations, f: Callable[..., Any], *atoms: Any) -> list[Any]:
-        """Appends the equations of `f(*atoms)`, and returns its results."""
-        with self.source.ctx.manager, jax.enable_x64():
-            closed = jaxprs.traced(f, *(each.aval for each in atoms))
-        return append_copy(equations, self.source, Opened(closed.jaxpr, atoms, closed.consts))
+    def trace(self, equations: Equations, f: Callable[..., Any], *atoms: Any) -> Any:
+        """Appends the equations of `f(*atoms)`, and returns its result."""
+        return append_traced(equations, self.source, f, *atoms)
 
     def copy(self, atom: Any, variable: core.Var) -> core.JaxprEqn:
         return self.source.replace([atom], [variable], lax.copy_p, {})

@@ -25,15 +25,15 @@ def pack_stacks(jaxpr: core.Jaxpr) -> core.Jaxpr:
         for x in read:
             (stack, order), first = packed[id(scan.xs.pop(x))], Equations()
             scan.xs[part := core.Var(scans.sliced(stack.aval))] = stack
-            (old,) = scan.trace(first, functools.partial(lax.transpose, permutation=order), part)
+            old = scan.trace(first, functools.partial(lax.transpose, permutation=order), part)
             scan.body[:0] = [*first, scan.copy(old, x)]
         for y, order in _scattered(scan, dataflow).items():
             transpose = functools.partial(lax.transpose, permutation=order)
-            stack = scan.stack(*scan.trace(scan.body, transpose, scan.ys.pop(y)))
+            stack = scan.stack(scan.trace(scan.body, transpose, scan.ys.pop(y)))
             packed[id(y)] = stack, (back := np.argsort(order).tolist())
             # A scan may also take the whole of it.
             transpose = functools.partial(lax.transpose, permutation=[0, *(x + 1 for x in back)])
-            after.append(scan.copy(scan.trace(after, transpose, stack)[0], y))
+            after.append(scan.copy(scan.trace(after, transpose, stack), y))
         return [scan.equation(), *after] if read or after else None
 
     return with_each_scan(jaxpr, rewrite)

@@ -108,9 +108,9 @@ def _sink(scan: Scan, sunk: list[tuple[Any, Axes]]) -> Equations:
                 inner[atom, axis] = part = core.Var(atom.aval)
                 scan.constants[part] = atom
             else:
-                (stack,) = scan.trace(before, lambda x: jnp.moveaxis(x, axis, 0), atom)
+                stack = scan.trace(before, lambda x: jnp.moveaxis(x, axis, 0), atom)
                 scan.xs[part := core.Var(scans.sliced(stack.aval))] = stack
-                (inner[atom, axis],) = scan.trace(body, lambda x: lax.expand_dims(x, [axis]), part)
+                inner[atom, axis] = scan.trace(body, lambda x: lax.expand_dims(x, [axis]), part)
         return inner[atom, axis] if isinstance(atom, core.Var) else atom
 
     for equation, axes in sunk:
@@ -125,7 +125,7 @@ def _sink(scan: Scan, sunk: list[tuple[Any, Axes]]) -> Equations:
         body.append(equation.replace(operands, results, params=params))
     for x, stack in xs.items():
         if isinstance(stack, core.Var) and (stack, 0) in inner:
-            (part,) = scan.trace(body, lambda y: lax.squeeze(y, [0]), inner[stack, 0])
+            part = scan.trace(body, lambda y: lax.squeeze(y, [0]), inner[stack, 0])
             body.append(scan.copy(part, x))
         else:
             scan.xs[x] = stack

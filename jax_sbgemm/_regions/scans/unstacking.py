@@ -1,5 +1,6 @@
 """Does away with a short scan's stacks, which keep it apart from what surrounds it."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,8 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._jaxprs.dataflow import Dataflow
-from jax_sbgemm._jaxprs.flattening import Opened, append_copy
+from jax_sbgemm._jaxprs.flattening import append_all
+from jax_sbgemm._regions.decompose.unrolling import run_unrolled
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 from jax_sbgemm._regions.scans.editing import Carry, Equations, Scan, with_each_scan
 
@@ -42,10 +44,7 @@ def unstack_within(scan: Scan) -> bool:
 
 def has_stacks(scan: Scan, dataflow: Dataflow) -> bool:
     """A range that numbers the steps does not count."""
-    producers = ((dataflow.producer(x), x.aval.ndim) for x in scan.xs.values())
-    return bool(scan.ys) or not all(
-        x and x.primitive is lax.iota_p and n == 1 for x, n in producers
-    )
+    return bool(scan.ys) or not all(map(dataflow.is_range, scan.xs.values()))
 
 
 def is_short(scan: Scan) -> bool:
@@ -54,25 +53,9 @@ def is_short(scan: Scan) -> bool:
 
 
 def unrolled(scan: Scan) -> Equations:
-    equations, step, count = Equations(), scan.step(), len(scan.carry)
-
-    def slices(stack: Any) -> list[Any]:
-        parts = lax.split(stack, [1] * scan.length) if scan.length > 1 else [stack]
-        return [lax.squeeze(each, [0]) for each in parts]
-
-    def stacked(*parts: Any) -> Any:
-        return lax.concatenate([lax.expand_dims(each, [0]) for each in parts], 0)
-
-    xs = [scan.trace(equations, slices, each) for each in scan.xs.values()]
-    carry, ys = [each.initial for each in scan.carry], {}
-    for nth in sorted(range(scan.length), reverse=scan.source.params["reverse"]):
-        arguments = [*scan.constants.values(), *carry, *(each[nth] for each in xs)]
-        results = append_copy(equations, scan.source, Opened(step, arguments))
-        carry, ys[nth] = results[:count], results[count:]
-    of_stacks = zip(*(ys[nth] for nth in range(scan.length)), strict=True)
-    stacks = [scan.trace(equations, stacked, *parts)[0] for parts in of_stacks]
-    finals = [*(each.final for each in scan.carry), *scan.ys]
-    return [*equations, *map(scan.copy, carry + stacks, finals)]
+    equations, loop = Equations(), scan.equation()
+    results = append_all(equations, loop, functools.partial(run_unrolled, loop), *loop.invars)
+    return [*equations, *map(scan.copy, results, loop.outvars)]
 
 
 def _are_small(scan: Scan) -> bool:
@@ -85,8 +68,8 @@ def _are_small(scan: Scan) -> bool:
 def _on_chip(scan: Scan) -> Equations:
     """Makes its xs constants and its ys carries, which each step indexes."""
     before, reads = Equations(), Equations()
-    (steps,) = scan.trace(before, lambda: lax.iota("int32", scan.length))
-    (nth,) = scan.trace([], lambda x: lax.squeeze(x[:1], [0]), steps)
+    steps = scan.trace(before, lambda: lax.iota("int32", scan.length))
+    nth = scan.trace([], lambda x: lax.squeeze(x[:1], [0]), steps)
 
     def read(stack: Any, at: Any) -> Any:
         return lax.dynamic_index_in_dim(stack, at, keepdims=False, allow_negative_indices=False)
@@ -96,10 +79,10 @@ def _on_chip(scan: Scan) -> Equations:
 
     for x, stack in scan.xs.items():
         scan.constants[whole := core.Var(stack.aval)] = stack
-        reads.append(scan.copy(scan.trace(reads, read, whole, nth)[0], x))
+        reads.append(scan.copy(scan.trace(reads, read, whole, nth), x))
     for stack, y in scan.ys.items():
-        (zeros,) = scan.trace(before, lambda x: lax.full_like(x, 0), stack)
-        (new,) = scan.trace(scan.body, write, old := core.Var(stack.aval), y, nth)
+        zeros = scan.trace(before, lambda x: lax.full_like(x, 0), stack)
+        new = scan.trace(scan.body, write, old := core.Var(stack.aval), y, nth)
         scan.carry.append(Carry(zeros, old, new, stack))
     scan.body, scan.xs, scan.ys = reads + scan.body, {nth: steps}, {}
     return [*before, scan.equation()]
