@@ -98,16 +98,16 @@ class _Chooser:
         )
 
     def _or_its_first_part(self, whole: Found) -> Found:
-        if not _is_long(whole.plan):
-            return whole
-        first = self._growth.cut(whole.members)
-        rest = {nth: each for nth, each in whole.members.items() if nth not in first}
-        is_cut = self._start in first and alternative.library_calls(self._graph, rest)
-        if is_cut and (part := self._paying(first, _SPEEDUP_OF_A_PART, with_fused=True)):
-            left = whole.plan.seconds(self._problems, self._gpu) / _LEAST_SPEEDUP
-            left -= part.plan.seconds(self._problems, self._gpu)
-            if self._plan(rest, left) or self._seconds_if_wider(rest, part.plan) < left:
-                return part
+        """Tries to cut long code in two: by the number of equations, and then by their work."""
+        for by_work in (False, True) if _is_long(whole.plan) else ():
+            first = self._growth.cut(whole.members, by_work)
+            rest = {nth: each for nth, each in whole.members.items() if nth not in first}
+            is_cut = self._start in first and alternative.library_calls(self._graph, rest)
+            if is_cut and (part := self._paying(first, _SPEEDUP_OF_A_PART, with_fused=True)):
+                left = whole.plan.seconds(self._problems, self._gpu) / _LEAST_SPEEDUP
+                left -= part.plan.seconds(self._problems, self._gpu)
+                if self._plan(rest, left) or self._seconds_if_wider(rest, part.plan) < left:
+                    return part
         return whole
 
     def _seconds_if_wider(self, members: Members, like: RegionPlan) -> float:

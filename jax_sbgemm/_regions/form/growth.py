@@ -1,7 +1,9 @@
 """Grows from one equation to all that may legally run in one kernel with it."""
 
+import bisect
 import collections
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -69,8 +71,10 @@ class Growth:
         self.obstacles |= dict.fromkeys(members.keys() - kept, reason)
         return self._trimmed({nth: members[nth] for nth in members if nth in kept})
 
-    def cut(self, members: Members) -> Members:
-        part = self._trimmed(_first_part(self._graph, members, self.start))
+    def cut(self, members: Members, by_work: bool = False) -> Members:
+        weights = [_work(each) if by_work else 1 for each in members.values()]
+        part = _first_part(self._graph, members, self.start, weights)
+        part = self._trimmed(_with_less_crossing(self._graph, members, part) if by_work else part)
         self.leave_out(members.keys() - part)
         return part
 
@@ -246,8 +250,15 @@ class Growth:
         return levels
 
 
-def _first_part(graph: Graph, members: Members, start: int) -> Members:
-    """Returns the first third to three quarters of the members, cut where least data crosses."""
+def _work(member: Member) -> int:
+    """Counts one problem's arithmetic, as if a heavy op's arrays were square matrices."""
+    size = max(math.prod(member.type_of(*each).shape) for each in member.operands + member.results)
+    kind = member.operation.kind
+    return int(size**1.5) if is_heavy(kind) else 0 if is_view(kind) else size
+
+
+def _first_part(graph: Graph, members: Members, start: int, weights: Sequence[int]) -> Members:
+    """Returns the first third to three quarters of the weight, cut where least data crosses."""
     order, crossing, bytes_after = list(members), 0, {}
     freed: dict[int, int] = collections.defaultdict(int)
     for count, nth in enumerate(order, 1):
@@ -256,9 +267,27 @@ def _first_part(graph: Graph, members: Members, start: int) -> Members:
                 crossing += count_bytes(variable)
                 freed[consumers[-1]] += count_bytes(variable)
         bytes_after[count] = crossing = crossing - freed[nth]
-    fewest = max(order.index(start) + 1, len(order) // 3)
-    counts = range(max(len(order) * 3 // 4, fewest), fewest - 1, -1)
+    totals = [*itertools.accumulate(weights)]
+    fewest = max(order.index(start) + 1, bisect.bisect(totals, totals[-1] / 3))
+    counts = range(max(bisect.bisect(totals, totals[-1] * 3 / 4), fewest), fewest - 1, -1)
     count = min(counts, key=bytes_after.__getitem__)
     if count == len(order):
         return {nth: members[nth] for nth in order[(len(order) + 1) // 2 :]}
     return {nth: members[nth] for nth in order[:count]}
+
+
+def _with_less_crossing(graph: Graph, members: Members, part: Members) -> Members:
+    """Adds the later consumers of a result, if they can run already and give less data than it."""
+    taken = set(part)
+
+    def is_ready(nth: int) -> bool:
+        producers = (x for x in graph.producers_of(nth) if x in members)
+        return nth in members and taken.issuperset(producers)
+
+    for nth in (x for x in members if x in taken):
+        for result in members[nth].equation.outvars:
+            later = {*graph.used_at[result]} - taken
+            if all(map(is_ready, later)):
+                made = (x for each in later for x in members[each].equation.outvars)
+                taken |= later if sum(map(count_bytes, made)) <= count_bytes(result) else set()
+    return {nth: each for nth, each in members.items() if nth in taken}
