@@ -103,7 +103,7 @@ def seconds(
     """`moved` is in bytes of global memory."""
     teams, warps = block.threads // block.lanes, block.threads // WARP
     blocks = ceil_divide(ceil_divide(problems, teams), gpu.sm_count)  # Of one SM.
-    growth = 1 + costs.spill * max(work.registers / MOST_REGISTERS - 1, 0)
+    growth = 1 + costs.spill * max(work.registers - MOST_REGISTERS, 0) / work.length
     length, run = work.length * growth, (work.single + work.double + work.accesses) * growth
     mma = costs.mma * H100.rates.double / gpu.rates.double
     issued = run + work.double * (gpu.double_slowdown - 1) + work.mma * mma

@@ -150,7 +150,8 @@ def count_instructions(instruction: Scalar) -> float:
     if opcode is Opcode.FIND_PIVOT:
         lanes = instruction.immediates[0]
         reduction = 0 if lanes == 1 else 16 if lanes == WARP else 16 + 4 * math.log2(lanes)
-        return 14 * (len(operands) // 2) + reduction
+        # A position that is a constant needs no checks.
+        return (14 if operands[-2].constant is None else 7) * (len(operands) // 2) + reduction
     _, count, is_per_word = FORMS[opcode]
     if opcode is Opcode.MULTIPLIER_FOR and dtypes.is_complex(instruction.dtype):
         count *= 3

@@ -25,6 +25,7 @@ THREADS = (32, 64, 128, 256)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
 # By our count, which is up to a tenth above the compiler's, as that reorders the code.
 _REGISTERS_THAT_FIT = 280
+TOLERABLE_REGISTERS = 450  # Some spills are better than a cut.
 _AT_FLOOR = 1.04  # An estimate, over the memory floor.
 LARGE_BATCH = 1 << 20
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -153,19 +154,18 @@ def draft(
     prefetches: bool = False,
 ) -> Draft:
     """Lowers the region, and picks the size of block that is estimated fastest."""
+    drafts = list[Draft]()
     for most_kept in _amounts_to_keep(region, lanes):
         style = Style(most_kept, is_compact, mma_sums.most_padding(gpu), prefetches)
         program, work = _written(_without_strides(region), lanes, style)
+        work, lives = cost.with_strides(work, region), allocation.lives_of_buffers(program)
+        for count in (x for x in threads if x >= lanes):
+            offsets, size = allocation.place(program, lives, count // lanes)
+            plan = RegionPlan(region, lanes, count, size, work)
+            drafts.append(Draft(plan, program, offsets, is_compact, problems))
         if work.registers <= _REGISTERS_THAT_FIT:
             break
-    work = cost.with_strides(work, region)
-    lives = allocation.lives_of_buffers(program)
-    places = {x: allocation.place(program, lives, x // lanes) for x in threads if x >= lanes}
-    drafts = (
-        Draft(RegionPlan(region, lanes, count, size, work), program, offsets, is_compact, problems)
-        for count, (offsets, size) in places.items()
-    )
-    return min(drafts, key=lambda each: each.seconds(gpu))
+    return min(drafts, key=lambda x: (x.plan.work.registers > TOLERABLE_REGISTERS, x.seconds(gpu)))
 
 
 @functools.lru_cache(maxsize=16)
@@ -188,7 +188,7 @@ def _without_strides(region: Region) -> Region:
 
 
 def _amounts_to_keep(region: Region, lanes: int) -> list[float]:
-    """Lists how many words a lane may keep in registers. The first that fits is taken."""
+    """Lists how many words a lane may keep in registers. Those after the first that fits lose."""
     if lanes > 1:
         return [32]
     own_bytes = sum(x.nbytes for x in region.inputs + region.outputs if not x.is_shared)

@@ -151,7 +151,15 @@ struct Group {
 
     const bool is_aligned = reinterpret_cast<u64>(global) % (width * sizeof(T)) == 0;
     const bool is_full = is_shared || first + teams <= problems;
-    if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
+    if constexpr (count <= Threads && !same<typename Array::Strides, Common>) {
+      // One copy either way, and this needs no branch. A scan may have dozens of such arrays.
+      const int at = thread_index();
+      const i64 problem = is_shared ? 0 : first + at / port.size;
+      const i64 from = Array::Strides::of(least(problem, problems - 1), at % port.size, port.size);
+      if ((count == Threads || at < count) && (IsLoad || problem < problems)) {
+        move.template operator()<1>(shared + place<Array>(at), global + from);
+      }
+    } else if (same<typename Array::Strides, Packed> && is_aligned && is_full) {
       if (!is_shared) global += first * port.size;
       // Where the padding repeats from step to step, a thread works out only one address.
       constexpr int step = Threads * width;

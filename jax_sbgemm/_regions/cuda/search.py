@@ -10,6 +10,7 @@ from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.cuda.plan import (
     LARGE_BATCH,
     THREADS,
+    TOLERABLE_REGISTERS,
     Draft,
     RegionPlan,
     draft,
@@ -25,10 +26,9 @@ LANES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_ARGUMENTS = 512
 # With its copies, such code about fills the 128 KB of an H100's instruction cache.
 LONG_CODE = 6000
-# Longer code takes over ten seconds to compile.
-_MOST_INSTRUCTIONS = 9000
+# Longer code takes over ten seconds to compile. A thread's has few accesses, which take longest.
+_MOST_INSTRUCTIONS, _MOST_OF_A_THREAD = 9000, 11_000
 _MOST_BYTES_OF_A_LANE = 768  # Of one value.
-_MOST_REGISTERS = 450  # Some spills are better than a cut.
 _MOST_CANDIDATES = 4
 # Compact code waits at the top of its loops. On an H100 its solves take 1.1 to 1.4 estimates.
 _WAITS_IN_LOOPS = 1.25
@@ -90,9 +90,9 @@ def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu, problems: int) -> I
             if is_long and not is_compact and count > 1 and _has_large_solve(region):
                 candidate = draft(region, count, gpu, threads, is_compact := True, problems)
             work = candidate.plan.work
-            if work.length > _MOST_INSTRUCTIONS:
+            if work.length > (_MOST_INSTRUCTIONS if count > 1 else _MOST_OF_A_THREAD):
                 break
-            if work.registers <= _MOST_REGISTERS and candidate.plan.occupancy(gpu):
+            if work.registers <= TOLERABLE_REGISTERS and candidate.plan.occupancy(gpu):
                 yield candidate
 
 

@@ -73,8 +73,7 @@ class Growth:
 
     def cut(self, members: Members, by_work: bool = False) -> Members:
         weights = [_work(each) if by_work else 1 for each in members.values()]
-        part = _first_part(self._graph, members, self.start, weights)
-        part = self._trimmed(_with_less_crossing(self._graph, members, part) if by_work else part)
+        part = self._trimmed(_first_part(self._graph, members, self.start, weights))
         self.leave_out(members.keys() - part)
         return part
 
@@ -274,20 +273,3 @@ def _first_part(graph: Graph, members: Members, start: int, weights: Sequence[in
     if count == len(order):
         return {nth: members[nth] for nth in order[(len(order) + 1) // 2 :]}
     return {nth: members[nth] for nth in order[:count]}
-
-
-def _with_less_crossing(graph: Graph, members: Members, part: Members) -> Members:
-    """Adds the later consumers of a result, if they can run already and give less data than it."""
-    taken = set(part)
-
-    def is_ready(nth: int) -> bool:
-        producers = (x for x in graph.producers_of(nth) if x in members)
-        return nth in members and taken.issuperset(producers)
-
-    for nth in (x for x in members if x in taken):
-        for result in members[nth].equation.outvars:
-            later = {*graph.used_at[result]} - taken
-            if all(map(is_ready, later)):
-                made = (x for each in later for x in members[each].equation.outvars)
-                taken |= later if sum(map(count_bytes, made)) <= count_bytes(result) else set()
-    return {nth: each for nth, each in members.items() if nth in taken}

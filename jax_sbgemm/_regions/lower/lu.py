@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.ir import Op
-from jax_sbgemm._regions.lower.pivots import Swap, multiplier, swap_rows
+from jax_sbgemm._regions.lower.pivots import Swap, find_pivot, multiplier, swap_rows
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE, Team, Value
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
@@ -29,6 +29,8 @@ def lower_lu(team: Team, op: Op, a: Value) -> list[Value]:
     longest = SHORTEST_LOOPED_SIDE - 1 if team.is_compact else _LONGEST_UNROLLED_SIDE
     is_unrolled = team.lanes <= WARP and max(m, n) <= longest
     factor = _unrolled if is_unrolled else _in_loops
+    if is_unrolled and team.lanes == 1:
+        factor = _by_trading_rows
     for nth in range(a.table.size // (m * n)):
         lines, positions = _distributed(team, 0, m)
         rows = [[team.read(a, (nth * m + i) * n + j) for j in range(n)] for i in lines]
@@ -69,6 +71,12 @@ class _Factors:
             for k, entry in enumerate(row, first):
                 self.store(self._team.everywhere(k), shift, entry, is_there)
 
+    def store_own_row(self, i: int, row: list[Scalar], origin: Scalar) -> None:
+        team = self._team
+        for k, entry in enumerate(row, self._first + i * self.n):
+            team.write(self._matrices, team.everywhere(k), entry, team.always)
+        team.write(self._permutation, team.everywhere(self._nth * self.m + i), origin, team.always)
+
     def store_pivot(self, j: int, chosen: Scalar, shift: Scalar | None = None) -> None:
         team, at = self._team, self._team.everywhere(self._nth * min(self.m, self.n) + j)
         team.write(self._pivots, at, chosen, team.per_lane(np.arange(team.lanes) == 0), shift)
@@ -108,6 +116,25 @@ def _redistributed(
     return rows, positions, [*map(factors.load_origin, lines)]
 
 
+def _by_trading_rows(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> None:
+    """A thread swaps rows in its registers, so that it knows which are done when compiling."""
+    m, n, pivots = factors.m, factors.n, positions[: min(factors.m, factors.n)]
+    rows = [[*row, origin] for row, origin in zip(rows, positions, strict=True)]
+    for j in range(min(n, m - 1)):
+        pivots[j] = find_pivot(team, [row[j] for row in rows[j:]], positions[j:], positions[j], m)
+        for i in range(j + 1, m):
+            trade = pivots[j].equals(i).select
+            rows[j], rows[i] = [*map(trade, rows[i], rows[j])], [*map(trade, rows[j], rows[i])]
+        for row in rows[j + 1 :]:
+            row[j] = multiplier(row[j], rows[j][j])
+            row[j + 1 : n] = (row[k].minus_product(row[j], rows[j][k]) for k in range(j + 1, n))
+    team.barrier()
+    for j, chosen in enumerate(pivots):
+        factors.store_pivot(j, chosen)
+    for i, row in enumerate(rows):
+        factors.store_own_row(i, row[:n], row[n])
+
+
 def _unrolled(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> None:
     """The pivot's row goes round by shuffles, and everything is stored at the end."""
     code, m, n, pivots, origins = team.code, factors.m, factors.n, [], positions
@@ -139,7 +166,7 @@ def _from_pivot(team: Team, rows: Rows, swap: Swap, column: int) -> Scalar:
         own = is_pivot.select(row[column], own)
     has_it = functools.reduce(Scalar.__or__, swap.are_pivots)
     lane = code.apply(Opcode.FIRST_LANE, INDEX, has_it, immediates=(team.lanes,))
-    return code.shuffle(own, team.lanes, lane) if team.lanes > 1 else own
+    return code.shuffle(own, team.lanes, lane)
 
 
 def _in_loops(team: Team, factors: _Factors, rows: Rows, positions: list[Scalar]) -> None:

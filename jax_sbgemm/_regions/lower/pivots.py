@@ -22,7 +22,7 @@ class Swap(NamedTuple):
 
 def swap_rows(team: Team, column: list[Scalar], positions: list[Scalar], j: Scalar, m: int) -> Swap:
     """Brings the pivot of column j, of m rows, to position j."""
-    chosen = _find_pivot(team, column, positions, j, m)
+    chosen = find_pivot(team, column, positions, j, m)
     are_pivots = [each.equals(chosen) for each in positions]
     pairs = zip(are_pivots, positions, strict=True)
     positions = [it_is.select(j, x.equals(j).select(chosen, x)) for it_is, x in pairs]
@@ -36,7 +36,7 @@ def multiplier(entry: Scalar, pivot: Scalar) -> Scalar:
     return Divisor.of(pivot.equals(0).select(one, pivot)).divide(entry)
 
 
-def _find_pivot(
+def find_pivot(
     team: Team, column: list[Scalar], positions: list[Scalar], j: Scalar, m: int
 ) -> Scalar:
     """Returns the position of the first largest entry, from position j on."""
