@@ -1,5 +1,6 @@
 """One record for each kind of op: the primitives that it stands for, its axes and its lowering."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from jax_sbgemm._regions.lower import (
     reductions,
     triangular,
 )
+from jax_sbgemm._regions.lower.spectral import eigh, qr, svd
 
 
 class Record(NamedTuple):
@@ -35,6 +37,8 @@ class Record(NamedTuple):
     aliases: Mapping[str, tuple[Rule, Sequence[str]]] = {}  # Further primitives that become it.
     # Counts the multiply-adds of a heavy op: one that XLA would give to a library.
     terms: Callable[[Op], float] | None = None
+    # Counts the lanes that a decomposition needs, from the types of its operand and results.
+    lanes: Callable[..., int] | None = None
 
 
 def _terms_of_product(op: Op) -> float:
@@ -52,6 +56,17 @@ def _factorization(lower: Callable[..., Any], *parameters: str) -> Record:
     return Record(lower, axes.on_matrices, parameters, terms=terms)
 
 
+def _decomposition(
+    lower: Callable[..., Any], lanes: Callable[..., int], *parameters: str
+) -> Record:
+    """Its code has loops, so its length grows only with the matrix's size."""
+
+    def terms(op: Op) -> float:
+        return math.prod(op.operands[0].type.shape)
+
+    return Record(lower, functools.partial(axes.decomposition, lanes), parameters, {}, terms, lanes)
+
+
 def _move(rule: Rule, *parameters: str, **fields: Any) -> Record:
     return Record(moves.lower_move, rule, parameters, **fields)
 
@@ -62,6 +77,7 @@ def _round(equation: Any, *, rounding_method: int) -> Operation | None:
 
 _FUNCTION = Record(elementwise.lower_function, axes.elementwise)
 _SCATTERING = "dimension_numbers", "mode", "update_jaxpr", "update_consts"
+_OF_SPECTRA = "subset_by_index", "algorithm"
 _RESHAPES: Any = dict.fromkeys(("copy", "stop_gradient"), (axes.reshape, ()))
 _RESHAPES["pvary"] = axes.reshape, ["axes"]  # It changes only a type, within `shard_map`.
 _RESHAPES["layout_constraint"] = axes.reshape, ["layout"]  # It is about global memory.
@@ -132,6 +148,13 @@ OPS: dict[str, Record] = {
         triangular.lower_triangular_solve,
         *("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"),
     ),
+    "eigh": _decomposition(
+        eigh.lower_eigh, eigh.count_lanes, "lower", "sort_eigenvalues", *_OF_SPECTRA
+    ),
+    "svd": _decomposition(
+        svd.lower_svd, svd.count_lanes, "full_matrices", "compute_uv", *_OF_SPECTRA
+    ),
+    "qr": _decomposition(qr.lower_qr, qr.count_lanes, "full_matrices", "pivoting", "use_magma"),
 }
 # By the name of each primitive that regions take: its rule for axes, and that rule's parameters.
 PRIMITIVES = {kind: (each.axes, each.parameters) for kind, each in OPS.items() if each.axes}
@@ -170,6 +193,20 @@ def is_heavy(kind: str) -> bool:
 
 def is_factorization(kind: str) -> bool:
     return is_heavy(kind) and kind not in (*CONTROL_FLOW, "product")
+
+
+def is_decomposition(kind: str) -> bool:
+    return kind in OPS and bool(OPS[kind].lanes)
+
+
+def fewest_lanes(block: Block) -> int:
+    """Counts the lanes that its decompositions need."""
+    counts = (
+        lanes(*(each.type for each in op.operands + op.results))
+        for op in block.walk()
+        if op.kind in OPS and (lanes := OPS[op.kind].lanes)
+    )
+    return max(counts, default=1)
 
 
 def count_terms(block: Block, constants: set[Var] | None = None) -> float:

@@ -77,6 +77,17 @@ def solves(a, shared, strided, at):
     return [jnp.linalg.solve(a @ a.mT.conj() + jnp.eye(len(shared), dtype=a.dtype)[None], a)]
 
 
+def decompositions(a, shared, strided, at):
+    """Some matrices are graded, so both of eigh's methods run. No result depends on a sign."""
+    a = a * jnp.where(at[:, :1, None] == 0, at[:, None] + 1, 1).astype(a.dtype)
+    values, vectors = jnp.linalg.eigh(a.mT @ a / 8)
+    q, r = jnp.linalg.qr(
+        vectors * values[:, None] @ vectors.mT + jnp.eye(len(shared), dtype=a.dtype)[None]
+    )
+    u, s, vt = jnp.linalg.svd(q @ r)
+    return [values, r, s, u @ vt]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
@@ -128,4 +139,6 @@ REGION_VARIANTS = [
     RegionVariant("complex64", 14, 16, 19, solves, compact=True),
     RegionVariant("float32", 3, 1, 71, whiles),
     RegionVariant("float64", 6, 4, 69, whiles),
+    RegionVariant("float32", 3, 1, 71, decompositions),
+    RegionVariant("float64", 8, 4, 35, decompositions),
 ]

@@ -124,6 +124,17 @@ INLINE f64 approximate_reciprocal(f64 x) {
   return x;
 }
 
+// Likewise.
+INLINE f32 approximate_rsqrt(f32 x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE f64 approximate_rsqrt(f64 x) {
+  asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+
 // Byte i of the result is byte (selector >> 4i) & 7 of high:low.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);

@@ -21,6 +21,7 @@ _USUAL_ARRAYS, _INSTRUCTIONS_OF_A_COPY = 36, 160
 _UNITS = {
     Opcode.SHUFFLE: "shuffle",
     Opcode.VOTE: "shuffle",
+    Opcode.WARP_VOTE: "shuffle",
     Opcode.MMA: "mma",
     Opcode.BARRIER: "barrier",
 }

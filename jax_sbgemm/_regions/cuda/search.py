@@ -18,7 +18,7 @@ from jax_sbgemm._regions.cuda.plan import (
 )
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE
-from jax_sbgemm._regions.ops import count_terms
+from jax_sbgemm._regions.ops import count_terms, fewest_lanes, is_decomposition
 from jax_sbgemm._regions.scalar.code import TooLong
 
 LANES = (1, 2, 4, 8, 16, 32, 64)
@@ -71,9 +71,14 @@ def candidates(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> Iterato
     types = [each.type for op in region.body.walk() for each in op.results]
     largest = max(math.prod(each.shape) * each.dtype.itemsize for each in types)
     fewest = max(terms / _MOST_INSTRUCTIONS, largest / _MOST_BYTES_OF_A_LANE)
+    fewest = max(fewest, fewest_lanes(region.body))
     longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
     tried = suitable[:_MOST_CANDIDATES]
+    ops = [op.kind for op in region.body.ops if op.kind not in ("load", "store")]
+    if len(ops) == 1 and is_decomposition(ops[0]):  # It has to have a kernel, however slow.
+        yield draft(region, fewest_lanes(region.body), gpu, THREADS, False, problems)
+        return
     yield from _fitting(region, [x for x in reversed(tried) if x > 1], gpu, problems)
     # A thread's code may be shorter than a team's, as it shares all equal expressions.
     yield from _fitting(region, [x for x in tried if x == 1], gpu, problems)

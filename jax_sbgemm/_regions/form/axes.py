@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._ir import dtypes, precision
+from jax_sbgemm._ir import ArrayType, dtypes, precision
 from jax_sbgemm._jaxprs.dots import formula_of, types
 from jax_sbgemm._regions.decompose.expansion import expansion
 from jax_sbgemm._regions.ir import Role
@@ -197,6 +197,18 @@ def on_matrices(equation: Any, **params: Any) -> Operation | None:
     for each in labels[1:] if name == "triangular_solve" else ():
         each[-1 if params["left_side"] else -2] = first.ndim
     return Operation(name, labels, params)
+
+
+def decomposition(
+    count_lanes: Callable[..., int], equation: Any, **params: Any
+) -> Operation | None:
+    """Its results' shapes say what its other parameters ask for. Any algorithm will do."""
+    types = [ArrayType(x.aval.shape, x.aval.dtype) for x in (*equation.invars, *equation.outvars)]
+    whole = 0, min(types[0].shape[-2:])
+    if params.get("pivoting") or params.get("subset_by_index", whole) != whole:
+        return None
+    operation = on_matrices(equation, **{x: params[x] for x in params.keys() & {"lower"}})
+    return operation if operation and count_lanes(*types) else None
 
 
 def _windowed(operand: Shape, windows: Shape, numbers: Sequence[Shape]) -> list[list[int | None]]:

@@ -18,12 +18,14 @@ from jax_sbgemm._regions.form import alternative
 from jax_sbgemm._regions.form.description import Description, describe
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth, Members
-from jax_sbgemm._regions.ops import count_terms
+from jax_sbgemm._regions.ops import count_terms, is_decomposition
 
 # The estimates are rough, so only a clear speedup counts. A lone product has routes that are tuned
 # for it and fold much around it, and a cut may run through what XLA would have fused. With no
 # library call to replace, all of the speedup rests on how XLA fuses.
 _LEAST_SPEEDUP, _SPEEDUP_OF_A_PRODUCT, _SPEEDUP_OF_A_PART, _SPEEDUP_OF_FUSED = 1.1, 1.3, 1.5, 2
+# The model of XLA gives the work around a decomposition no price, but it has one.
+_SLOWDOWN_OF_A_DECOMPOSITION = 1.2
 _SPEEDUP_OF_A_JOIN = 1.03  # Of a loop's region with its neighbours, over the two apart.
 
 
@@ -68,7 +70,17 @@ class _Chooser:
                 if is_lone or not (calls or with_fused):
                     break
                 members, speedup = self._growth.cut(members), _SPEEDUP_OF_A_PART
-        return None
+        return self._lone_decomposition()
+
+    def _lone_decomposition(self) -> Found | None:
+        """It is taken at any price. Left to cuSOLVER, it would differ in sign from its copies."""
+        member = self._growth.members().get(self._start)
+        if not member or not is_decomposition(member.operation.kind):
+            return None
+        own = {self._start: member}
+        return self._within(
+            own, math.inf, alternative.least_seconds(self._graph, own, self._gpu, False)
+        )
 
     def loop_with_neighbours(self) -> Found | None:
         """They run once and it runs many times, so they join only if its steps lose nothing."""
@@ -120,7 +132,14 @@ class _Chooser:
     def _paying(self, members: Members, speedup: float, with_fused: bool) -> Found | None:
         apart = alternative.least_seconds(self._graph, members, self._gpu, with_fused)
         apart -= boundary_bytes(self._graph, members) / self._gpu.bandwidth
-        return self._within(members, apart / speedup, apart)
+        # Left out, a decomposition would not be XLA's but a kernel of its own.
+        alone = 0.0
+        for nth in (x for x in members if is_decomposition(members[x].operation.kind)):
+            if plan := self._plan({nth: members[nth]}, math.inf):
+                alone += plan.seconds(self._problems, self._gpu)
+                apart -= alternative.least_seconds(self._graph, [nth], self._gpu, False)
+        seconds = max(apart, 0) / speedup + alone * _SLOWDOWN_OF_A_DECOMPOSITION
+        return self._within(members, seconds, apart + alone)
 
     def _within(self, members: Members, seconds: float, apart: float) -> Found | None:
         """Returns their region if it takes under `seconds`. Without it they take `apart`."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._regions.ir import CHUNK_BYTES
-from jax_sbgemm._regions.lower.splitting import Split
+from jax_sbgemm._regions.lower.splitting import Split, over_lanes
 from jax_sbgemm._regions.lower.team import Share, Team, Value
 from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
 
@@ -84,7 +84,7 @@ def split_sum(team: Team, split: Split, *factors: Factor) -> Scalar:
     for at, owned in split.terms:
         pair = (each.read(team, each.elements[split.result.at, at]) for each in factors)
         total = team.per_lane(owned).select(total.plus_product(*pair), total)
-    return split.total(team, total, Scalar.__add__)
+    return over_lanes(team, split.parts, total, Scalar.__add__)
 
 
 def _k_tile_sizes(factors: Sequence[Factor], tile: int) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower.elementwise import apply, widened
-from jax_sbgemm._regions.lower.splitting import FEWEST_TERMS, Split
+from jax_sbgemm._regions.lower.splitting import FEWEST_TERMS, Split, over_lanes
 from jax_sbgemm._regions.lower.team import Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import BOOL
 from jax_sbgemm._regions.scalar.opcodes import Opcode
@@ -69,7 +69,7 @@ def _fold_in_parts(
         zero = team.code.constant(0, own[0].dtype)
         pairs = zip(split.terms, own, strict=True)
         own = [zero, *(team.per_lane(share.owned).select(x, zero) for share, x in pairs)]
-    total = split.total(team, functools.reduce(combine, own), combine)
+    total = over_lanes(team, split.parts, functools.reduce(combine, own), combine)
     return team.gathered(result, [split.result], [total.converted(result.dtype)])
 
 

@@ -31,12 +31,16 @@ class Split(NamedTuple):
         result = Share(np.minimum(nth, count - 1), (nth < count) & (part == 0))
         return cls(parts, result, team.columns(length, parts, dtype))
 
-    def total(self, team: Team, own: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
-        """`combine` is commutative, so that all lanes get the same bits."""
-        lane = np.arange(team.lanes, dtype=INDEX)
-        word = own.dtype if own.dtype.itemsize >= INDEX.itemsize else INDEX
-        for bit in range(self.parts.bit_length() - 1):
-            partner = team.per_lane((lane ^ 1 << bit) % self.parts)
-            other = team.code.shuffle(own.converted(word), self.parts, partner)
-            own = combine(own, other.converted(own.dtype))
-        return own
+
+def over_lanes(
+    team: Team, lanes: int, own: Scalar, combine: Callable[[Scalar, Scalar], Scalar]
+) -> Scalar:
+    """Reduces over each run of `lanes`. `combine` is commutative, so that all get the same bits."""
+    lane = np.arange(team.lanes, dtype=INDEX)
+    word = own.dtype if own.dtype.itemsize >= INDEX.itemsize else INDEX
+    for bit in range(lanes.bit_length() - 1):
+        other = team.code.shuffle(
+            own.converted(word), lanes, team.per_lane((lane ^ 1 << bit) % lanes)
+        )
+        own = combine(own, other.converted(own.dtype))
+    return own

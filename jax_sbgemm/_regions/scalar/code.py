@@ -75,6 +75,13 @@ class Scalar:
         """The other factor of a complex number may be real."""
         return self.code.apply(Opcode.MUL, self.dtype, self, other)
 
+    def __neg__(self) -> "Scalar":
+        return self.code.apply(Opcode.NEG, self.dtype, self)
+
+    def __abs__(self) -> "Scalar":
+        """Takes a real number."""
+        return self.code.apply(Opcode.ABS, self.dtype, self)
+
     def __lt__(self, other: "Scalar") -> "Scalar":
         return self.code.apply(Opcode.LT, BOOL, self, other)
 
@@ -82,6 +89,9 @@ class Scalar:
         return self.code.apply(Opcode.GT, BOOL, self, other)
 
     def __or__(self, other: "Scalar") -> "Scalar":
+        for known, rest in (self, other), (other, self):
+            if known.constant is not None:
+                return known if known.constant else rest
         return self.code.apply(Opcode.EITHER, BOOL, self, other)
 
     def __and__(self, other: "Scalar") -> "Scalar":
@@ -190,6 +200,10 @@ class Code:
     def any_in_block(self, condition: Scalar) -> Scalar:
         """The vote is a barrier too, so a loop that it skips takes away none that is needed."""
         return self._append(Opcode.VOTE, BOOL, (condition,))
+
+    def any_in_warp(self, condition: Scalar) -> Scalar:
+        """A loop that ends by this vote may have no barrier."""
+        return self._append(Opcode.WARP_VOTE, BOOL, (condition,))
 
     def break_unless(self, condition: Scalar) -> None:
         """Leaves the loop, which keeps what it carried into this step."""

@@ -85,7 +85,7 @@ class _Machine:
                 return self._contents(instruction.buffer)[
                     self._problem, operands[0] + immediates[0]
                 ]
-            case Opcode.VOTE:
+            case Opcode.VOTE | Opcode.WARP_VOTE:
                 return operands[0].any()
             case Opcode.SHUFFLE:
                 (width,), (value, source) = immediates, operands

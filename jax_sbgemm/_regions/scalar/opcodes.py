@@ -13,13 +13,16 @@ Opcode = StrEnum(
     "ERF_INV LGAMMA POPULATION_COUNT CLZ "
     # Further arithmetic. FMA is `sum + x * y`, and FMS `sum - x * y`.
     "CONSTANT CONVERT BITCAST ROTATE_LEFT SELECT BOTH EITHER FMA FMS FMS_IF "
+    # These have at least 20 good bits, for normal numbers.
+    "APPROXIMATE_RECIPROCAL APPROXIMATE_RSQRT "
     # The steps of a division by a pivot.
     "MULTIPLIER_FOR HIGH_RECIPROCAL LOW_RECIPROCAL TIMES_RECIPROCAL "
     # Indices and orderings. TABLE picks among constants, whose bits are its immediates.
     "TABLE SCALE ALIGNED_BASE CLAMP_INDEX IS_WITHIN IS_BETWEEN SWAPPED "
     "IS_POSITIVE_OR_NAN IS_BEYOND SORTS_BEFORE PIVOT_KEY PIVOT_WINS "
     # What differs from lane to lane, or passes between lanes.
-    "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE FIRST_LANE FIND_PIVOT MMA ELEMENT "
+    "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE WARP_VOTE FIRST_LANE FIND_PIVOT "
+    "MMA ELEMENT "
     # A team's buffers. COPY_IN and COPY_OUT move one step's slice of a stacked array.
     "LOAD STORE COPY_IN AWAIT_COPIES COPY_OUT BARRIER VOTE "
     # A loop's value is its counter. It carries variables, which its block reads and assigns.

@@ -172,6 +172,8 @@ SEMANTICS: dict[Opcode, Callable[..., Any]] = {
     Opcode.FMA: lambda total, x, y: total + _wide(x) * y,
     Opcode.FMS: lambda total, x, y: total - _wide(x) * y,
     Opcode.FMS_IF: lambda when, total, x, y: np.where(when, total - _wide(x) * y, total),
+    Opcode.APPROXIMATE_RECIPROCAL: np.reciprocal,
+    Opcode.APPROXIMATE_RSQRT: lambda x: 1 / np.sqrt(x),
     Opcode.MULTIPLIER_FOR: _multiplier_for,
     Opcode.HIGH_RECIPROCAL: lambda x: (1 - 2.0**-18) / x,
     Opcode.LOW_RECIPROCAL: lambda x, high: np.where(

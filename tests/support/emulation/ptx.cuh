@@ -103,6 +103,14 @@ inline f64 approximate_reciprocal(f64 x) {
   return high_word(1 / high_word(x));
 }
 
+inline f32 approximate_rsqrt(f32 x) {
+  return x < 0x1p-126f ? __builtin_inff() : approximate_reciprocal(__builtin_sqrtf(x));
+}
+
+inline f64 approximate_rsqrt(f64 x) {
+  return x < 0x1p-1022 ? __builtin_inf() : approximate_reciprocal(__builtin_sqrt(x));
+}
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64{high} << 32 | low;
   u32 result = 0;

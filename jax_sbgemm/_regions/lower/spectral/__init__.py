@@ -1,0 +1,1 @@
+"""Lowers eigh, SVD and QR."""

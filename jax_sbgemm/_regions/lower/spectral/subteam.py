@@ -1,0 +1,189 @@
+"""The lanes that run a decomposition, whose number depends only on the matrix's type.
+
+Its sums then have one order in every kernel, so a matrix always gets the same vectors. The further
+lanes of a larger team repeat the work, and store nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_sbgemm._ir import dtypes
+from jax_sbgemm._kernels.common.hardware import WARP
+from jax_sbgemm._regions.lower.elementwise import apply, bitcast
+from jax_sbgemm._regions.lower.splitting import over_lanes
+from jax_sbgemm._regions.lower.team import Share, Team, Value, numbered
+from jax_sbgemm._regions.scalar.code import INDEX, Scalar, TooLong, count_words
+
+Rows = list[list[Scalar]]
+
+# Words of a lane's matrices. A whole warp may take more, and spill some.
+_MOST_WORDS, _MOST_WORDS_IN_A_WARP = 160, 290
+_SHRINKING = 2.0**-14
+
+
+def fewest_lanes(elements: Callable[[int], int], dtype: np.dtype) -> int:
+    """`elements` counts a lane's, among so many lanes. Returns 0 if a warp cannot hold them."""
+    words = {1 << x: elements(1 << x) * count_words(dtype) for x in range(WARP.bit_length())}
+    most = WARP * (words[WARP] <= _MOST_WORDS_IN_A_WARP)
+    return next((lanes for lanes in words if words[lanes] <= _MOST_WORDS), most)
+
+
+class Matrix(NamedTuple):
+    value: Value
+    places: np.ndarray  # The value's element at each row and column.
+
+    @classmethod
+    def all_of(cls, value: Value, rank: int = 2) -> list["Matrix"]:
+        """With a rank of 1, each has a single row."""
+        places = numbered(value.shape).reshape(-1, *(1, *value.shape[-rank:])[-2:])
+        return [cls(value, each) for each in places]
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.value, self.places.T)
+
+    def shift(self, columns: Scalar | None) -> Scalar | None:
+        """Returns what so many further columns add to an address."""
+        step = np.diff(self.value.buffer.address(self.places[0, :2])).sum()
+        return columns and columns * columns.code.constant(step, INDEX)
+
+
+class Scaling(NamedTuple):
+    """A power of two after which squares neither overflow nor needlessly underflow."""
+
+    factor: Scalar  # NaN if an entry is not finite.
+    inverse: Scalar
+
+
+class Subteam:
+    def __init__(self, team: Team, lanes: int, dtype: np.dtype) -> None:
+        if team.lanes < lanes:
+            raise TooLong
+        self.team, self.lanes, self.code = team, lanes, team.code
+        self.dtype, self.real = dtype, np.finfo(dtype).dtype
+        self.zero, self.one = (team.code.constant(x, dtype) for x in (0, 1))
+        self.lane = np.arange(team.lanes, dtype=INDEX) % lanes
+        self.first_row = Share(team.everywhere(0), self.lane == 0)
+
+    def number(self, value: float) -> Scalar:
+        return self.code.constant(value, self.real)
+
+    def rows(self, count: int) -> list[Share]:
+        """Distributes them in turn."""
+        rows = (self.lane + first for first in range(0, count, self.lanes))
+        return [Share(np.minimum(each, count - 1), each < count) for each in rows]
+
+    def read(self, matrix: Matrix) -> Rows:
+        """A lane that has no row left gets zeros."""
+        team, (value, places) = self.team, matrix
+        return [
+            [
+                team.per_lane(i.owned).select(team.read(value, at), self.zero)
+                for at in places[i.at].T
+            ]
+            for i in self.rows(len(places))
+        ]
+
+    def identity(self, rows: int, columns: int) -> Rows:
+        return [
+            [self.team.per_lane((i.owned & (i.at == j)).astype(self.dtype)) for j in range(columns)]
+            for i in self.rows(rows)
+        ]
+
+    def load(self, matrix: Matrix, i: np.ndarray, j: int, shift: Scalar | None = None) -> Scalar:
+        """Reads column `j + shift`. Unless that is None, it does so anew each time."""
+        value, at = matrix.value, matrix.places[i, j]
+        if not shift:
+            return self.team.read(value, at)
+        return self.team.load(value.buffer, value.buffer.address(at), matrix.shift(shift))
+
+    def write(
+        self, matrix: Matrix, i: Share, j: int, entry: Scalar, shift: Scalar | None = None
+    ) -> None:
+        team = self.team
+        when = team.per_lane(i.owned & (np.arange(team.lanes) < self.lanes))
+        team.write(matrix.value, matrix.places[i.at, j], entry, when, matrix.shift(shift))
+
+    def take(self, own: Scalar, lane: int | np.ndarray | Scalar) -> Scalar:
+        """Returns what that lane has."""
+        if self.lanes == 1:
+            return own
+        if not isinstance(lane, Scalar):
+            lane = self.team.per_lane(np.full_like(self.lane, lane))
+        return self.code.shuffle(own, self.lanes, lane)
+
+    def total(self, own: Scalar) -> Scalar:
+        return over_lanes(self.team, self.lanes, own, Scalar.__add__)
+
+    def any(self, condition: Scalar) -> Scalar:
+        return over_lanes(self.team, self.lanes, condition, Scalar.__or__)
+
+    def size(self, entries: Iterable[Scalar]) -> Scalar:
+        """Adds up one lane's absolute values, in a unit that keeps the sum finite."""
+        total = self.number(0)
+        for part in (x for each in entries if each.constant != 0 for x in parts(each)):
+            total = total.plus_product(abs(part), self.number(_SHRINKING))
+        return total
+
+    def scaling(self, size: Scalar) -> Scaling:
+        """Brings the sum of all lanes' sizes near the root of the largest number."""
+        limits, total, bits = (
+            np.finfo(self.real),
+            self.total(size),
+            np.dtype(f"u{self.real.itemsize}"),
+        )
+        wanted = 2.0 ** (limits.maxexp // 2 - 9) * _SHRINKING
+        least = self.number(2 * wanted * float(limits.tiny))
+        exponent = bitcast((total > least).select(total, least), bits)
+        exponent = apply("and", bits, exponent, bitcast(self.number(math.inf), bits))
+        inverse = bitcast(exponent, self.real) * self.number(1 / wanted)
+        # A power of two's reciprocal has the negated exponent.
+        twice_one = self.code.constant(2 * int(self.real.type(1).view(bits)), bits)
+        factor = bitcast(twice_one - bitcast(inverse, bits), self.real)
+        return Scaling(factor + (total - total), inverse)
+
+    def dot(self, xs: Sequence[Scalar], ys: Sequence[Scalar]) -> Scalar:
+        """Returns one lane's part of x^H y."""
+        pairs = [(x.conjugated(), y) for x, y in zip(xs, ys, strict=True) if y.constant != 0]
+        total = pairs[0][0] * pairs[0][1] if pairs else self.zero
+        for x, y in pairs[1:]:
+            total = total.plus_product(x, y)
+        return total
+
+    def squares(self, entries: Iterable[Scalar], total: Scalar | None = None) -> Scalar:
+        """Adds up one lane's squared absolute values."""
+        for part in (x for each in entries for x in parts(each)):
+            total = total.plus_product(part, part) if total else part * part
+        return total or self.number(0)
+
+
+def parts(entry: Scalar) -> list[Scalar]:
+    """Returns the real part, and the imaginary if it has one."""
+    if not dtypes.is_complex(entry.dtype):
+        return [entry]
+    return [apply(name, np.finfo(entry.dtype).dtype, entry) for name in ("real", "imag")]
+
+
+def column(rows: Rows, j: int) -> list[Scalar]:
+    return [row[j] for row in rows]
+
+
+def in_loop(
+    team: Team,
+    count: int | Scalar,
+    rows: Rows,
+    step: Callable[[Scalar, Rows], Rows],
+    mean: float = 1,
+) -> Rows:
+    """Runs a loop that carries lists of scalars."""
+
+    def parted(flat: Sequence[Scalar]) -> Rows:
+        rest = iter(flat)
+        return [[next(rest) for _ in row] for row in rows]
+
+    def body(counter: Scalar, flat: list[Scalar]) -> list[Scalar]:
+        return [each for row in step(counter, parted(flat)) for each in row]
+
+    return parted(team.loop(count, [each for row in rows for each in row], body, mean))
