@@ -87,7 +87,7 @@ class RegionCosts(NamedTuple):
     launch: float = 4000
     fetch: float = 4  # Of an instruction that no warp of the SM has run yet.
     strided: float = 0.5  # For an element that is copied alone.
-    spill: float = 20  # In instructions, for each register that a thread lacks.
+    spill: float = 36  # In instructions, for each register that a thread lacks.
 
 
 REGION = RegionCosts()

@@ -59,7 +59,7 @@ def test_a_long_program_takes_one_page_and_keeps_every_plan():
 )
 def test_what_is_left_alone_and_why(wrap, size, target, why):
     def f(a):
-        return jnp.linalg.cholesky(a), jnp.linalg.eigh(a)
+        return jnp.linalg.cholesky(a), jnp.linalg.eigvals(a)
 
     plans, text = page(wrap(f), (1000, size, size), target=target)
     assert not plans
@@ -82,9 +82,9 @@ def test_a_region_has_the_line_of_a_call_into_jax():
 def test_the_estimate_leads_and_then_what_costs_most():
     def f(a):
         b = a @ a @ a
-        return jnp.linalg.svd(b, compute_uv=False), jnp.linalg.eigvalsh(b[:50_000])
+        return jnp.linalg.svd(b, compute_uv=False), jnp.linalg.eigvalsh(b[:5_000])
 
-    text = page(sb.accelerate(f), (100_000, 3, 3))[1]
+    text = page(sb.accelerate(f), (100_000, 65, 65))[1]
     before, after = map(float, re.findall(r"([\d.]+) ms", text))
     assert text.startswith("A rough estimate: ") and before >= after > 1
     first = re.search(r"Left to XLA, (\d+)% of the time: (\w+) \S+ (at \S+):", text)
@@ -109,7 +109,7 @@ def test_a_line_in_a_library_comes_with_the_users():
     def f(a):
         return lineax.linear_solve(lineax.MatrixLinearOperator(a), a[0], lineax.SVD()).value
 
-    text = page(sb.accelerate(jax.vmap(f)), (100_000, 3, 3))[1]
+    text = page(sb.accelerate(jax.vmap(f)), (1000, 65, 65))[1]
     assert re.search(rf"svd \S+ {line_of(f, 1)} through lineax/\S+svd.py:\d+: ", text)
 
 

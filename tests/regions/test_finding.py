@@ -133,14 +133,14 @@ def test_the_option_survives_pickling(f):
 def test_explain_says_what_a_region_holds_and_why_it_ends():
     def f(a):
         b = jnp.linalg.cholesky(a) @ a
-        return jnp.linalg.eigvalsh(b), jnp.roll(b, 1, 0), b @ b - lax.optimization_barrier(b)
+        return jnp.linalg.eigvals(b), jnp.roll(b, 1, 0), b @ b - lax.optimization_barrier(b)
 
     plans = plans_of(f, (LARGE, 3, 3))
     text = " ".join(str(plans).split())
     assert [plan.reason for plan in plans] == [
         "in region 1, which is one kernel with a thread to a problem"
     ] * 2
-    for part in ("100,000 problems", "2 product", "1 cholesky", "eigh: regions do not take it"):
+    for part in ("100,000 problems", "2 product", "1 cholesky", "eig: regions do not take it"):
         assert part in text
         assert part in plans._repr_html_()
     assert "slice: it mixes problems" in text

@@ -84,6 +84,16 @@ def test_a_loop_joins_its_neighbours_on_each_shard(kind):
     assert (count, collectives(text), " while(" in text) == (1, [], False)
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_decompositions_run_on_each_shard(kind):
+    def f(a, w):
+        u, _, vt = jnp.linalg.svd(a * a)
+        return u @ vt, jnp.linalg.eigvalsh(a), *jnp.linalg.qr(a), jnp.linalg.svdvals(w)
+
+    _, text = compile_and_check(f, f, mesh_of(kind), [280], XY)
+    assert not collectives(text) and "lapack" not in text
+
+
 def test_a_flattened_batch_gives_the_right_values():
     def f(a, w):
         return [jnp.sin(each.ravel()) for each in solved(a, w)]

@@ -146,6 +146,16 @@ def test_a_matrix_that_does_not_converge_is_nan_alone(name, n, monkeypatch, fres
         assert np.isnan(each[0]).all() and np.isfinite(each[1]).all()
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("eigh", "float32"), ("eigh", "complex64"), ("svd", "float32")]
+)
+def test_the_rounding_of_a_matrix_does_not_decide_its_signs(name, dtype):
+    a = oracle.random((40, 8, 8), dtype)
+    rounded = a * (1 + np.finfo(dtype).eps * np.sign(oracle.random(a.shape, "float32", 1)))
+    for each in run(THIN[name], np.concatenate([a, rounded]), holds=[name]):
+        assert_close(each[:40], each[40:], 1e-3)
+
+
 def kabsch(a):
     u, _, vt = jnp.linalg.svd(a[:, :3].mT @ a[:, 1:4])
     return u @ vt
@@ -233,6 +243,11 @@ def test_no_copy_is_left_to_cusolver(name, batch):
 )
 def test_the_largest_have_a_kernel(name, dtype, m, n, is_taken):
     assert count_planned(THIN[name], (1000, m, n), dtype) == is_taken
+
+
+@pytest.mark.slow
+def test_a_few_large_svds_stay_cusolvers():
+    assert [count_planned(THIN["svd"], (batch, 40, 40)) for batch in (2, 100)] == [0, 1]
 
 
 def test_pivoted_qr_stays_xlas():

@@ -134,6 +134,19 @@ def noisy(rng, x, y, at):
     return bounded(lax.scan(step, x, jax.random.split(jax.random.fold_in(key, at[-1]), 3))[0])
 
 
+def decomposed(rng, x, y, at):
+    """No result depends on a vector's sign. The values lie apart, as their gradients need."""
+    apart = bounded(x) / 2 + jnp.diag(jnp.arange(1, 2 * len(x), 2).astype(x.dtype))[::-1]
+    match rng.choice(["eigh", "svd", "qr"]):
+        case "eigh":
+            values, vectors = jnp.linalg.eigh(apart[::-1])
+            return vectors * jnp.log(values).astype(x.dtype)[None] @ vectors.T.conj() - y
+        case "svd":
+            u, _, vt = jnp.linalg.svd(apart, full_matrices=False)
+            return u @ vt @ y
+    return jnp.linalg.qr(apart[::-1])[0] @ y
+
+
 FIRST_STEPS = [
     lambda rng, x, y, at: x @ y,
     lambda rng, x, y, at: x.T.conj() @ y - y,
@@ -178,6 +191,7 @@ STEPS = [
     nested,
     staged,
     noisy,
+    decomposed,
 ]
 
 

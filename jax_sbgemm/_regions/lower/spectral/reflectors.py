@@ -52,9 +52,7 @@ def reflector(
     tau, beta = lanes.zero, real
     if own or imaginary:
         others = lanes.squares(imaginary, lanes.total(lanes.squares(own)))
-        # Smaller squares have lost digits, and are nothing beside the scaled matrix.
-        limits = np.finfo(lanes.real)
-        is_idle = others < lanes.number(float(limits.tiny / limits.eps))
+        is_idle = others < lanes.least_square
         length = lanes.code.apply(Opcode.SQRT, lanes.real, lanes.squares([real], others))
         beta = is_idle.select(real, (real < lanes.number(0)).select(length, -length))
         gap = is_idle.select(lanes.one, alpha - beta.converted(lanes.dtype))

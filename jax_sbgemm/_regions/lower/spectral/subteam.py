@@ -66,6 +66,8 @@ class Subteam:
         self.zero, self.one = (team.code.constant(x, dtype) for x in (0, 1))
         self.lane = np.arange(team.lanes, dtype=INDEX) % lanes
         self.first_row = Share(team.everywhere(0), self.lane == 0)
+        # A smaller sum of squares has lost digits, and is nothing beside a scaled matrix.
+        self.least_square = self.number(float(np.finfo(dtype).tiny / np.finfo(dtype).eps))
 
     def number(self, value: float) -> Scalar:
         return self.code.constant(value, self.real)

@@ -18,6 +18,14 @@ from jax_sbgemm._regions.lower.team import Team, Value
 from jax_sbgemm._regions.scalar.code import BOOL, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
+_LONGEST_BATCHED_SIDE, _FEWEST_LARGE_MATRICES = 32, 8
+
+
+def is_slower_than_cusolver(a: ArrayType) -> bool:
+    """Beyond the sizes that it batches, cuSOLVER gives each matrix in turn the whole GPU."""
+    is_few = math.prod(a.shape[:-2]) < _FEWEST_LARGE_MATRICES
+    return is_few and min(a.shape[-2:]) > _LONGEST_BATCHED_SIDE
+
 
 def count_lanes(a: ArrayType, _: ArrayType, *vectors: ArrayType) -> int:
     n, m = sorted(a.shape[-2:])

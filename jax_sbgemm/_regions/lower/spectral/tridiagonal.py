@@ -4,6 +4,7 @@ It takes a sixth of the work of Jacobi's method, but its errors are relative to 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,13 +13,13 @@ from jax_sbgemm._ir import ArrayType, dtypes
 from jax_sbgemm._regions.lower.elementwise import apply
 from jax_sbgemm._regions.lower.spectral.jacobi import Rotation, reciprocal_root, tangent
 from jax_sbgemm._regions.lower.spectral.reflectors import Groups, Masks, reflector
-from jax_sbgemm._regions.lower.spectral.subteam import Rows, Subteam, in_loop, parts
+from jax_sbgemm._regions.lower.spectral.subteam import Rows, Subteam, column, in_loop, parts
 from jax_sbgemm._regions.lower.team import Share, Store
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar, count_words
 
 _MOST_INSTRUCTIONS = 2400  # For the reflectors.
 _MOST_SWEEPS, _USUAL_SWEEPS = 30, 2.1  # For each value. The first is LAPACK's limit.
-_ROTATIONS_OF_A_BRANCH = 3
+_ROTATIONS_OF_A_BRANCH = 4
 _DIAGONAL, _BESIDE = 0, 1
 
 
@@ -67,7 +68,26 @@ def diagonalized(
     for part, i in (_BESIDE, n - 1), (_DIAGONAL, n):
         band.store(part, i, lanes.number(0), team.always)
     gave_up, vectors = _Ql(lanes, band, n).run(state[count:])
-    return gave_up, [band.load(_DIAGONAL, j) for j in range(n)], vectors
+    return gave_up, [band.load(_DIAGONAL, j) for j in range(n)], _with_fixed_signs(lanes, vectors)
+
+
+def _with_fixed_signs(lanes: Subteam, vectors: Rows) -> Rows:
+    """Gives each vector a positive product with one that has no pattern.
+
+    One sweep more can flip a sign, so the rounding of a recomputed matrix would often decide it.
+    """
+    golden, n = (math.sqrt(5) - 1) / 2, len(vectors[0])
+    numbers = (i.owned * (0.5 + i.at**2 * golden % 1) for i in lanes.rows(n))
+    weights, phases = [lanes.team.per_lane(each.astype(lanes.dtype)) for each in numbers], []
+    for j in range(n):
+        product = lanes.total(lanes.dot(column(vectors, j), weights))
+        if dtypes.is_complex(lanes.dtype):
+            square = lanes.squares([product])
+            phase = product * reciprocal_root(lanes, square, is_exact=True)
+            phases.append((square > lanes.least_square).select(phase, lanes.one))
+        else:
+            phases.append((product < lanes.zero).select(-lanes.one, lanes.one))
+    return [[*map(Scalar.__mul__, row, phases)] for row in vectors]
 
 
 def _reflect(
@@ -175,7 +195,7 @@ class _Ql:
             is_wanted = top < lanes.code.constant(i + 1, INDEX)
             d, e = band.load(_DIAGONAL, i) - shift, band.load(_BESIDE, i)
             inverse = reciprocal_root(lanes, square := lanes.squares([e, pivot]), is_exact=True)
-            turns = is_wanted & (square > lanes.number(2.0**26 * float(np.finfo(lanes.real).tiny)))
+            turns = is_wanted & (square > lanes.least_square)
             c, s = turns.select(pivot * inverse, one), turns.select(e * inverse, zero)
             g, length = cosine * e, (c * pivot).plus_product(s, e)
             new = shift.plus_product(cosine, pivot).plus_product(s, (c * g).plus_product(s, d))
