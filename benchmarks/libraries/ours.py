@@ -237,6 +237,31 @@ def relational_layer(scale):
     return layer, (normal(1, relations, width, width) / 25, normal(2, nodes, width), *graph)
 
 
+def surface_normals(scale):
+    """The plane through each point's 16 neighbours, as a projector, and how flat they lie."""
+
+    def fit(points):
+        centred = points - points.mean(0)
+        spreads, axes = jnp.linalg.eigh(centred.T @ centred)
+        return jnp.outer(axes[:, 0], axes[:, 0]), spreads[0] / spreads.sum()
+
+    return jax.vmap(fit), (normal(0, scaled(500_000, scale), 16, 3) * jnp.array([1, 1, 0.1]),)
+
+
+def corotated_elasticity(scale):
+    """The forces on a tetrahedron's corners, from its deformation less the nearest rotation."""
+
+    def forces(edges, rest):
+        deformation = edges @ (inverse := jnp.linalg.inv(rest))
+        u, stretches, vt = jnp.linalg.svd(deformation)
+        stress = 2 * (deformation - u @ vt) + (stretches - 1).sum() * u @ vt
+        return -jnp.linalg.det(rest) / 6 * stress @ inverse.T
+
+    count = scaled(200_000, scale)
+    edges, rest = (jnp.eye(3) + 0.1 * normal(seed, count, 3, 3) for seed in (0, 1))
+    return jax.vmap(forces), (edges, rest)
+
+
 PROGRAMS = {
     "robot_arm": Program(robot_arm),
     "robot_arm/grad": Program(robot_arm).gradient(),
@@ -250,4 +275,6 @@ PROGRAMS = {
     "mixture_of_experts/grad": Program(mixture_of_experts).gradient(),
     "relational_layer": Program(relational_layer),
     "relational_layer/grad": Program(relational_layer).gradient(),
+    "surface_normals": Program(surface_normals),
+    "corotated_elasticity": Program(corotated_elasticity),
 }

@@ -251,4 +251,6 @@ def test_a_few_large_svds_stay_cusolvers():
 
 
 def test_pivoted_qr_stays_xlas():
-    assert not count_planned(functools.partial(lax.linalg.qr, pivoting=True), (1000, 4, 4))
+    f = sb.accelerate(functools.partial(lax.linalg.qr, pivoting=True))
+    page = str(sb.explain(f, "sm_90")(jax.ShapeDtypeStruct((1000, 4, 4), "float32")))
+    assert "regions do not take its size or its parameters" in " ".join(page.split())

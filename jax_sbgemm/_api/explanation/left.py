@@ -12,7 +12,7 @@ from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes
 from jax_sbgemm._regions.form import control_flow, finding
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 from jax_sbgemm._regions.form.bodies import for_kernel
-from jax_sbgemm._regions.ops import PRIMITIVES, is_heavy
+from jax_sbgemm._regions.ops import PRIMITIVES, is_decomposition, is_heavy, operation_of
 from jax_sbgemm._rewrite.pipeline import Decisions
 
 _FUSED = "XLA fuses it with its neighbours"
@@ -57,6 +57,8 @@ class Reasons:
         sides = () if has_blocks else equation.invars[0].aval.shape[-2:]
         if any(isinstance(each, int) and each > LONGEST_SIDE for each in sides):
             return f"regions take matrices of up to {LONGEST_SIDE}x{LONGEST_SIDE}"
+        if is_decomposition(name) and not operation_of(equation):
+            return "regions do not take its size or its parameters"
         refusals = (self._decisions.refusals.get(each) for each in equation.outvars[:1])
         reason = next(refusals, None) or (has_blocks and _keeps_out(equation, self._dataflow))
         return reason or finding.UNPAID
