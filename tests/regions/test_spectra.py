@@ -105,6 +105,11 @@ def test_full_matrices_and_values_alone(m, n):
     assert_values(doubled / 2, s, a)
 
 
+def test_qr_takes_a_negative_zero_for_negative():
+    a = np.array([[[zero, 1], [1, 2]] for zero in (0.0, -0.0)])
+    assert_close(run(THIN["qr"], a, holds=["qr"]), np.linalg.qr(a))
+
+
 def test_nan_in_qrs_last_column_spares_the_others():
     a = oracle.random((5, 4, 3), "float64")
     a[:, 1, 2] = np.nan
@@ -246,8 +251,9 @@ def test_the_largest_have_a_kernel(name, dtype, m, n, is_taken):
 
 
 @pytest.mark.slow
-def test_a_few_large_svds_stay_cusolvers():
-    assert [count_planned(THIN["svd"], (batch, 40, 40)) for batch in (2, 100)] == [0, 1]
+@pytest.mark.parametrize(("f", "counts"), [(THIN["svd"], [0, 0]), (jnp.linalg.svdvals, [0, 1])])
+def test_only_many_large_svds_without_vectors_are_taken(f, counts):
+    assert [count_planned(f, (batch, 40, 40)) for batch in (2, 100)] == counts
 
 
 def test_pivoted_qr_stays_xlas():

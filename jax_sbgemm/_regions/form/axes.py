@@ -17,7 +17,7 @@ from jax_sbgemm._regions.ir import Role
 from jax_sbgemm._regions.lower.elementwise import FUNCTIONS, kind_of, takes
 from jax_sbgemm._regions.lower.indexing import SCATTERS
 from jax_sbgemm._regions.lower.reductions import REDUCTIONS, RUNNING
-from jax_sbgemm._regions.lower.spectral.svd import is_slower_than_cusolver
+from jax_sbgemm._regions.lower.spectral.svd import stays_with_cusolver
 
 Labels = Sequence[Hashable | None]
 Shape = tuple[int, ...]
@@ -208,7 +208,7 @@ def decomposition(
     whole = 0, min(types[0].shape[-2:])
     if params.get("pivoting") or params.get("subset_by_index", whole) != whole:
         return None
-    if equation.primitive.name == "svd" and is_slower_than_cusolver(types[0]):
+    if equation.primitive.name == "svd" and stays_with_cusolver(types[0], params["compute_uv"]):
         return None
     operation = on_matrices(equation, **{x: params[x] for x in params.keys() & {"lower"}})
     return operation if operation and count_lanes(*types) else None

@@ -8,7 +8,7 @@ import numpy as np
 from jax_sbgemm._regions.lower.division import Divisor, reciprocal, times_reciprocal
 from jax_sbgemm._regions.lower.spectral.subteam import Rows, Subteam, in_loop, parts
 from jax_sbgemm._regions.lower.team import Share
-from jax_sbgemm._regions.scalar.code import INDEX, Scalar
+from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 # Takes a column's number, what a loop adds to that at run time, and what the loop carries.
@@ -54,7 +54,8 @@ def reflector(
         others = lanes.squares(imaginary, lanes.total(lanes.squares(own)))
         is_idle = others < lanes.least_square
         length = lanes.code.apply(Opcode.SQRT, lanes.real, lanes.squares([real], others))
-        beta = is_idle.select(real, (real < lanes.number(0)).select(length, -length))
+        is_negative = lanes.code.apply(Opcode.LT_TO, BOOL, real, lanes.number(0))  # As -0 is too.
+        beta = is_idle.select(real, is_negative.select(length, -length))
         gap = is_idle.select(lanes.one, alpha - beta.converted(lanes.dtype))
         tau = is_idle.select(lanes.zero, times_reciprocal(-gap, *reciprocal(beta)))
         tail = [each if each.constant == 0 else Divisor.of(gap).divide(each) for each in tail]

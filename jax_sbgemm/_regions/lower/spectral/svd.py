@@ -21,10 +21,10 @@ from jax_sbgemm._regions.scalar.opcodes import Opcode
 _LONGEST_BATCHED_SIDE, _FEWEST_LARGE_MATRICES = 32, 8
 
 
-def is_slower_than_cusolver(a: ArrayType) -> bool:
-    """Beyond the sizes that it batches, cuSOLVER gives each matrix in turn the whole GPU."""
+def stays_with_cusolver(a: ArrayType, has_vectors: bool) -> bool:
+    """It is faster for a few large matrices. The batch may not decide whose signs a matrix gets."""
     is_few = math.prod(a.shape[:-2]) < _FEWEST_LARGE_MATRICES
-    return is_few and min(a.shape[-2:]) > _LONGEST_BATCHED_SIDE
+    return (is_few or has_vectors) and min(a.shape[-2:]) > _LONGEST_BATCHED_SIDE
 
 
 def count_lanes(a: ArrayType, _: ArrayType, *vectors: ArrayType) -> int:

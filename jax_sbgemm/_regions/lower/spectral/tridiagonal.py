@@ -113,7 +113,9 @@ def _reflect(
             "div", INDEX, shift + code.constant(k + 1, INDEX), code.constant(count, INDEX)
         )
     masks = [Masks.of(lanes, i, k + 1, shift) for i in lines]
-    tau, beta, v = reflector(lanes, [is_wanted.select(y, lanes.zero) for y in x], masks, owner)
+    # Adding 0 drops a zero's sign, which waiting for a graded neighbour may have changed.
+    x = [is_wanted.select(each + lanes.zero, lanes.zero) for each in x]
+    tau, beta, v = reflector(lanes, x, masks, owner)
     band.store(_BESIDE, k, beta, lanes.team.always, shift)
     if tau.constant == 0:
         return state
