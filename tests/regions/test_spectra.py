@@ -14,7 +14,7 @@ from region_forcing import assert_close, forced, held, on_cpu, run
 import jax_sbgemm as sb
 from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._ir.device import KNOWN_GPUS
-from jax_sbgemm._regions.lower.spectral import jacobi, tridiagonal
+from jax_sbgemm._regions.lower.spectral import jacobi, ql
 from jax_sbgemm._rewrite.pipeline import plan_for
 
 pytestmark = pytest.mark.usefixtures("planned_for_gpu")
@@ -28,13 +28,14 @@ THIN = {
 # A thread and teams, with loops and without, and with lanes or rows to spare.
 SQUARE = [
     *[("float32", 1, 1), ("complex64", 2, 1), ("float32", 3, 1), ("float64", 4, 2)],
-    *[("float32", 8, 1), ("complex128", 5, 4), ("float64", 9, 64), ("float32", 19, 8)],
+    *[("float32", 8, 1), ("complex128", 5, 4), ("float64", 9, 64), ("float32", 12, 1)],
+    ("float32", 19, 8),
 ]
 OBLONG = [
     *[("float32", 60, 3, 2), ("complex64", 3, 7, 4), ("float64", 1, 4, 1), ("float32", 5, 1, 1)],
     *[("float32", 13, 11, 4), ("complex64", 20, 14, 16)],
 ]
-SHAPES = [(dtype, n, n, lanes) for dtype, n, lanes in SQUARE[:-1]] + OBLONG
+SHAPES = [(dtype, n, n, lanes) for dtype, n, lanes in SQUARE[:-2]] + OBLONG
 
 
 def with_bad_neighbours(f, good, **options):
@@ -63,6 +64,13 @@ def test_eigh_is_stable(dtype, n, lanes):
     assert (np.diff(values) >= 0).all() and all(np.isnan(each).all() for each in bad)
 
 
+def test_the_bounds_hold_for_many_small_matrices():
+    """QL's rounding has a long tail."""
+    a = oracle.random((30_000, 6, 6), "float32")
+    vectors, values = run(EIGH, a := a + a.mT, holds=["eigh"])
+    spectra.assert_stable(a, vectors, values, spectra.adjoint(vectors))
+
+
 @pytest.mark.parametrize("lower", [False, True])
 def test_eigh_reads_one_triangle_and_a_real_diagonal(lower):
     a = oracle.random((9, 6, 6), "complex128")
@@ -80,7 +88,9 @@ def test_svd_is_stable(dtype, m, n, lanes):
     assert (np.diff(s) <= 0).all() and all(np.isnan(each).all() for each in bad)
 
 
-@pytest.mark.parametrize(("dtype", "m", "n", "lanes"), [*SHAPES, ("float32", 32, 32, 8)])
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "lanes"), [*SHAPES, ("float32", 32, 32, 16), ("float64", 19, 23, 32)]
+)
 def test_qr_is_stable_and_has_lapacks_signs(dtype, m, n, lanes):
     named = spectra.matrices(dtype, m, n)
     a = np.stack([*named.values()])
@@ -103,6 +113,13 @@ def test_full_matrices_and_values_alone(m, n):
     spectra.assert_stable(a, u, s, vt)
     spectra.assert_stable(a, q, r)
     assert_values(doubled / 2, s, a)
+
+
+@pytest.mark.parametrize("n", [3, 12])
+def test_a_diagonal_matrix_has_an_exact_svd(n):
+    values = np.sort(abs(oracle.random((9, n), "float32")))[:, ::-1]
+    u, s, vt = run(THIN["svd"], values[:, None] * np.eye(n, dtype="float32"), holds=["svd"])
+    assert (s == values).all() and (u == np.eye(n)).all() and (vt == np.eye(n)).all()
 
 
 def test_qr_takes_a_negative_zero_for_negative():
@@ -131,7 +148,7 @@ def test_graded_matrices_keep_their_small_values(n):
 
 
 @pytest.mark.parametrize(
-    ("name", "n"), [("eigh", 3), ("eigh", 12), ("svd", 3), ("svd", 10), ("qr", 6)]
+    ("name", "n"), [("eigh", 3), ("eigh", 12), ("svd", 3), ("svd", 10), ("qr", 6), ("qr", 18)]
 )
 def test_bits_depend_on_neither_neighbours_nor_lanes(name, n):
     a = stacked("float32", n, n, hermitian=name == "eigh")
@@ -144,7 +161,7 @@ def test_bits_depend_on_neither_neighbours_nor_lanes(name, n):
 @pytest.mark.parametrize(("name", "n"), [("eigh", 4), ("eigh", 7), ("svd", 4)])
 def test_a_matrix_that_does_not_converge_is_nan_alone(name, n, monkeypatch, fresh_caches):
     monkeypatch.setattr(jacobi, "_MOST_SWEEPS", 1)
-    monkeypatch.setattr(tridiagonal, "_MOST_SWEEPS", 1)
+    monkeypatch.setattr(ql, "_MOST_SWEEPS", 1)
     named = spectra.matrices("float64", n, n, hermitian=True)
     a = np.stack([named["random"], named["identity"]])
     for each in run(THIN[name], a, lanes=2, holds=[name]):
@@ -242,7 +259,8 @@ def test_no_copy_is_left_to_cusolver(name, batch):
     [
         *[(x, dtype, 32, 32, True) for x in THIN for dtype in ("float32", "float64", "complex64")],
         *[(x, "float64", 64, 32, True) for x in ("svd", "qr")],
-        *[(x, "complex128", 22, 22, True) for x in THIN],
+        ("qr", "complex128", 64, 35, True),
+        *[(x, "complex128", 32, 32, True) for x in THIN],
         *[(x, "complex128", 64, 64, False) for x in THIN],
     ],
 )

@@ -88,6 +88,19 @@ def decompositions(a, shared, strided, at):
     return [values, r, s, u @ vt]
 
 
+def large_eigh(a, shared, strided, at):
+    """Its vectors wait in shared memory."""
+    a = a * jnp.where(at[:, :1, None] < 5, at[:, None] + 1, 1).astype(a.dtype) / len(shared)
+    vectors, values = jax.lax.linalg.eigh(a.mT @ a, symmetrize_input=False)
+    return [values, abs(vectors[..., -1])]
+
+
+def large_svd(a, shared, strided, at):
+    """Some matrices have a column of zeros, so that U needs a QR."""
+    u, s, vt = jnp.linalg.svd(jnp.where(at[:, None] + at[:, :1, None] < 2, 0, a))
+    return [s, u * s[:, None] @ vt, u.mT @ u]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
@@ -141,4 +154,6 @@ REGION_VARIANTS = [
     RegionVariant("float64", 6, 4, 69, whiles),
     RegionVariant("float32", 3, 1, 71, decompositions),
     RegionVariant("float64", 8, 4, 35, decompositions),
+    RegionVariant("float32", 17, 8, 19, large_eigh),
+    RegionVariant("float32", 18, 8, 51, large_svd),
 ]

@@ -31,6 +31,8 @@ def matrices(dtype, m, n, hermitian=False):
         "ones": 0 * x + 1,
         "identity": np.eye(m, n),
         "diagonal": np.eye(m, n) * np.cos(np.arange(n)),
+        "nearly diagonal": np.eye(m, n) * np.linspace(1, 2, n) + limits.eps**0.5,
+        "nearly orthogonal": u @ vt + limits.eps**0.5 * x,
         "Jordan block": np.eye(m, n, 1),
         "zero rows": x * (np.arange(m) % 3 == 0)[:, None],
         "graded rows": rows * x,

@@ -28,6 +28,8 @@ _MOST_ARGUMENTS = 512
 LONG_CODE = 6000
 # Longer code takes over ten seconds to compile. A thread's has few accesses, which take longest.
 _MOST_INSTRUCTIONS, _MOST_OF_A_THREAD = 9000, 11_000
+# A decomposition may take nearly all of that alone. With this, its neighbours still join it.
+_BESIDE_A_DECOMPOSITION = 1500
 _MOST_BYTES_OF_A_LANE = 768  # Of one value.
 _MOST_CANDIDATES = 4
 # Compact code waits at the top of its loops. On an H100 its solves take 1.1 to 1.4 estimates.
@@ -86,7 +88,8 @@ def candidates(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> Iterato
 
 def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu, problems: int) -> Iterator[Draft]:
     """Yields drafts until one is too long, as `lanes` get fewer and their code longer."""
-    is_compact = False
+    is_compact, decomposes = False, any(is_decomposition(op.kind) for op in region.body.walk())
+    most = _MOST_INSTRUCTIONS + _BESIDE_A_DECOMPOSITION * decomposes
     with contextlib.suppress(TooLong):
         for count in lanes:
             threads = _block_sizes(region, count)
@@ -95,7 +98,7 @@ def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu, problems: int) -> I
             if is_long and not is_compact and count > 1 and _has_large_solve(region):
                 candidate = draft(region, count, gpu, threads, is_compact := True, problems)
             work = candidate.plan.work
-            if work.length > (_MOST_INSTRUCTIONS if count > 1 else _MOST_OF_A_THREAD):
+            if work.length > (most if count > 1 else _MOST_OF_A_THREAD):
                 break
             if work.registers <= TOLERABLE_REGISTERS and candidate.plan.occupancy(gpu):
                 yield candidate

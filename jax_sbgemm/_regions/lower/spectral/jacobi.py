@@ -9,12 +9,13 @@ A step rotates columns 0 and 1, 2 and 3, and so on. Then the columns move on aro
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from jax_sbgemm._ir import ceil_divide, dtypes
 from jax_sbgemm._regions.lower.elementwise import apply
+from jax_sbgemm._regions.lower.spectral.roots import reciprocal_root, rough_reciprocal
 from jax_sbgemm._regions.lower.spectral.subteam import (
     Matrix,
     Rows,
@@ -23,8 +24,7 @@ from jax_sbgemm._regions.lower.spectral.subteam import (
     in_loop,
     parts,
 )
-from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
-from jax_sbgemm._regions.scalar.opcodes import Opcode
+from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 # A matrix that needs more gets NaN. LAPACK's Jacobi method allows 30.
 _MOST_SWEEPS = 60
@@ -46,35 +46,37 @@ class Rotation(NamedTuple):
         return first, (y * self.cosine).plus_product(x, self.sine)
 
 
-def is_coupled(lanes: Subteam, x: Scalar, y: Scalar, g: Scalar, tolerance: float) -> Scalar:
-    """Says whether g counts in [[x, g], [g*, y]]. Small x and y so keep their own digits."""
-    least = lanes.number(64 * float(np.finfo(lanes.real).tiny))
-    return lanes.squares([g]) > least.plus_product(abs(x * y), lanes.number(tolerance**2))
+class FastRotation(NamedTuple):
+    """Leaves out the factor of the cosine, which halves the work but lengthens both columns."""
+
+    of_y: Scalar
+    of_x: Scalar
+
+    def turned(self, x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+        return x.minus_product(y, self.of_y.conjugated()), y.plus_product(x, self.of_x)
+
+
+Turn = TypeVar("Turn", Rotation, FastRotation)
 
 
 def tangent(lanes: Subteam, x: Scalar, y: Scalar, g: Scalar, when: Scalar) -> Scalar:
     """Returns that of the smaller rotation that makes [[x, g], [g*, y]] diagonal, or else 0."""
+    return g * tangent_over_g(lanes, x, y, lanes.squares([g]), when)
+
+
+def tangent_over_g(lanes: Subteam, x: Scalar, y: Scalar, square: Scalar, when: Scalar) -> Scalar:
+    """Takes the square of g's absolute value."""
     half = (y - x) * lanes.number(0.5)
-    square = lanes.squares([half, g])
-    sum_of_sides = abs(half).plus_product(square, reciprocal_root(lanes, square, is_exact=False))
-    scale = lanes.code.apply(Opcode.APPROXIMATE_RECIPROCAL, lanes.real, sum_of_sides)
-    for _ in range(2 * dtypes.is_double(lanes.real)):
-        scale = scale.plus_product(scale, lanes.number(1).minus_product(sum_of_sides, scale))
-    return when.select(g * (y < x).select(-scale, scale), lanes.code.constant(0, g.dtype))
+    square = square.plus_product(half, half)
+    sum_of_sides = abs(half).plus_product(square, reciprocal_root(square, is_exact=False))
+    scale = rough_reciprocal(sum_of_sides)
+    return when.select((y < x).select(-scale, scale), lanes.number(0))
 
 
 def rotation(lanes: Subteam, t: Scalar) -> Rotation:
     """A tangent of 0 gives exactly the identity."""
-    cosine = reciprocal_root(lanes, lanes.squares([t], lanes.number(1)), is_exact=True)
+    cosine = reciprocal_root(lanes.squares([t], lanes.number(1)))
     return Rotation(cosine, t * cosine)
-
-
-def reciprocal_root(lanes: Subteam, x: Scalar, is_exact: bool) -> Scalar:
-    """Refines it by Newton's steps. Unless it `is_exact`, it may be two ulps off."""
-    y = lanes.code.apply(Opcode.APPROXIMATE_RSQRT, lanes.real, x)
-    for _ in range(2 if dtypes.is_double(lanes.real) else int(is_exact)):
-        y = y.plus_product(y * lanes.number(0.5), lanes.number(1).minus_product(x * y, y))
-    return y
 
 
 def count_own_pairs(n: int, lanes: int) -> int:
@@ -82,18 +84,15 @@ def count_own_pairs(n: int, lanes: int) -> int:
     return ceil_divide(ceil_divide(n, 2), lanes)
 
 
-def from_owners(lanes: Subteam, own: Sequence[Rotation], n: int) -> list[Rotation]:
+def from_owners(lanes: Subteam, own: Sequence[Turn], n: int) -> list[Turn]:
     """Gives every lane all of a step's rotations."""
-    places = (divmod(pair, len(own)) for pair in range(n // 2))
-    return [Rotation(*(lanes.take(x, lane) for x in own[nth])) for lane, nth in places]
+    fields = (lanes.from_owners(each, n // 2) for each in zip(*own, strict=True))
+    return [type(own[0])(*each) for each in zip(*fields, strict=True)]
 
 
-def rotated(rows: Rows, rotations: Sequence[Rotation]) -> Rows:
-    def of_row(row: list[Scalar]) -> list[Scalar]:
-        pairs = map(Rotation.turned, rotations, row[::2], row[1::2])
-        return [each for pair in pairs for each in pair] + row[2 * len(rotations) :]
-
-    return [*map(of_row, rows)]
+def rotated(row: list[Scalar], rotations: Sequence[Turn]) -> list[Scalar]:
+    pairs = (each.turned(*row[2 * nth : 2 * nth + 2]) for nth, each in enumerate(rotations))
+    return [each for pair in pairs for each in pair] + row[2 * len(rotations) :]
 
 
 def sources(n: int) -> np.ndarray:
@@ -103,16 +102,37 @@ def sources(n: int) -> np.ndarray:
     return places
 
 
-def moved_on(rows: Rows) -> Rows:
-    return [[row[j] for j in sources(len(row))] for row in rows]
+def moved_on(row: list[Scalar]) -> list[Scalar]:
+    return [row[j] for j in sources(len(row))]
 
 
-def sweep(lanes: Subteam, n: int, state: Rows, step: Callable[[Rows], Rows]) -> Rows:
-    if (steps := n - 1 + n % 2) > _MOST_UNROLLED_STEPS:
-        return in_loop(lanes.team, steps, state, lambda _, carried: step(carried))
-    for _ in range(steps):
-        state = step(state)
-    return state
+def moved_among_lanes(lanes: Subteam, places: Sequence[tuple[int, int]], own: Rows) -> Rows:
+    """Moves on what belongs to each column. `places` has its lane, and where in `own` it is."""
+    origins, moved = dict(zip(places, (places[j] for j in sources(len(places))), strict=True)), []
+    for nth, kept in enumerate(own):
+        wanted = [origins.get((lane, nth), (lane, nth)) for lane in range(lanes.lanes)]
+        owners, rows = np.array(wanted, INDEX)[lanes.lane].T
+        for count, row in enumerate(np.unique(rows)):
+            is_local = (owners == lanes.lane)[rows == row].all()
+            taken = [x if is_local else lanes.take(x, owners) for x in own[row]]
+            is_it = lanes.team.per_lane((rows == row) | (count == 0))
+            kept = [*map(is_it.select, taken, kept)]
+        moved.append(kept)
+    return moved
+
+
+def sweep(lanes: Subteam, n: int, state: Rows, step: Callable[[Rows], Rows], run: int = 1) -> Rows:
+    """Its loop has a `run` of steps, between which columns move on with no instruction."""
+
+    def repeated(count: int, carried: Rows) -> Rows:
+        for _ in range(count):
+            carried = step(carried)
+        return carried
+
+    if (steps := n - 1 + n % 2) > max(_MOST_UNROLLED_STEPS, 2 * run - 1):
+        state = in_loop(lanes.team, steps // run, state, lambda _, x: repeated(run, x))
+        steps %= run
+    return repeated(steps, state)
 
 
 def usual_sweeps(n: int, dtype: np.dtype) -> float:
@@ -123,7 +143,6 @@ def converged(
     lanes: Subteam,
     state: Rows,
     one_sweep: Callable[[Rows], Rows],
-    vote: Callable[[Scalar], Scalar],
     usual: float,
 ) -> tuple[Scalar, Rows]:
     """Sweeps while the state's first scalar says so. Returns whether it gave up, and the rest.
@@ -132,7 +151,7 @@ def converged(
     """
 
     def body(_: Scalar, carried: Rows) -> Rows:
-        lanes.code.break_unless(vote(carried[0][0]))
+        lanes.code.break_unless(lanes.code.any_in_warp(carried[0][0]))
         return one_sweep(carried)
 
     most = lanes.code.constant(_MOST_SWEEPS, INDEX)
@@ -145,20 +164,19 @@ def fault_of(lanes: Subteam, gave_up: Scalar, scaling: Scaling) -> Scalar:
     return gave_up.select(lanes.number(math.nan), scaling.factor - scaling.factor)
 
 
-def ranks(lanes: Subteam, keys: Sequence[Scalar], descending: bool = False) -> list[Scalar]:
-    """Returns the place of each in a stable order. All lanes have all the keys."""
+def ranks(lanes: Subteam, keys: Sequence[Scalar], fault: Scalar) -> list[Scalar]:
+    """Returns the place of each in a stable, ascending order. All lanes have all the keys."""
     per_lane, own_ranks = lanes.team.per_lane, []
+    keys = [each + fault for each in keys]  # If all are NaN, they keep their places.
     for share in lanes.rows(len(keys)):
-        own, rank = keys[share.at[0]], lanes.code.constant(0, INDEX)
+        own, rank = keys[share.at[0]], per_lane(share.at)
         for nth in np.unique(share.at)[1:]:
             own = per_lane(share.at == nth).select(keys[nth], own)
         for nth, other in enumerate(keys):
-            if other is not own or (share.at != nth).any():
-                pair = (own, other) if descending else (other, own)
-                is_before = lanes.code.apply(
-                    Opcode.SORTS_BEFORE, BOOL, *pair, per_lane(nth < share.at)
-                )
-                rank += is_before.converted(INDEX)
+            if (nth > share.at).any():
+                rank += (per_lane(nth > share.at) & (other < own)).converted(INDEX)
+            if (nth < share.at).any():
+                rank -= (per_lane(nth < share.at) & (own < other)).converted(INDEX)
         own_ranks.append(rank)
     places = (divmod(nth, lanes.lanes) for nth in range(len(keys)))
     return [lanes.take(own_ranks[nth], lane) for nth, lane in places]

@@ -1,8 +1,4 @@
-"""Householder's QR, with LAPACK's signs. A lane keeps its rows in registers.
-
-A large matrix's columns go through loops, a few to each. A step of one moves the rows a register to
-the left, so that the next step runs the same code.
-"""
+"""Householder's QR, with LAPACK's signs. A grid of lanes keeps the matrix in registers."""
 
 import math
 from collections.abc import Sequence
@@ -11,23 +7,40 @@ import numpy as np
 
 from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._regions.ir import Op
-from jax_sbgemm._regions.lower.spectral.reflectors import Groups, Masks, reflector
+from jax_sbgemm._regions.lower.spectral.reflectors import (
+    Masks,
+    for_columns,
+    groups_of_columns,
+    reflector,
+)
 from jax_sbgemm._regions.lower.spectral.subteam import (
+    MOST_WORDS,
+    MOST_WORDS_IN_A_WARP,
     Matrix,
     Rows,
+    Step,
     Subteam,
-    column,
     fewest_lanes,
+    transposed,
 )
 from jax_sbgemm._regions.lower.team import Share, Team, Value
-from jax_sbgemm._regions.scalar.code import INDEX, Scalar, count_words
+from jax_sbgemm._regions.scalar.code import Scalar, count_words
 
 _MOST_INSTRUCTIONS = 3600  # For R and Q together.
+_MOST_IF_RARE = 1000
+# Shared memory holds few large matrices. More lanes for each then hide their reflectors' waits.
+_LONGEST_SMALL_SIDE, _MOST_WORDS_IF_LARGE = 16, 96
+_INSTRUCTIONS_OF_A_ROW = 4  # To make its entry of a reflector.
 
 
 def count_lanes(a: ArrayType, q: ArrayType, *_: ArrayType) -> int:
     m, n = a.shape[-2], max(a.shape[-1], q.shape[-1])
-    return fewest_lanes(lambda lanes: ceil_divide(m, lanes) * (n + 1), a.dtype)
+
+    def elements(lanes: int) -> int:
+        return _count_elements(m, n, _lanes_down(m, n, a.dtype, lanes), lanes)
+
+    is_large = min(m, n) > _LONGEST_SMALL_SIDE
+    return fewest_lanes(elements, a.dtype, _MOST_WORDS_IF_LARGE if is_large else MOST_WORDS)
 
 
 def lower_qr(team: Team, op: Op, a: Value) -> list[Value]:
@@ -37,106 +50,135 @@ def lower_qr(team: Team, op: Op, a: Value) -> list[Value]:
     return results
 
 
-class Householder:
-    """Without `r`, it gives the Q that goes with a positive diagonal."""
+def _lanes_down(m: int, n: int, dtype: np.dtype, lanes: int) -> int:
+    """With more, each has less of a reflector to make, but their sums take more shuffles."""
 
-    def __init__(self, team: Team, a: Matrix, q: Matrix, r: Matrix | None = None) -> None:
-        types = (ArrayType(each.places.shape, a.value.dtype) for each in (a, q))
-        self._lanes = lanes = Subteam(team, count_lanes(*types), a.value.dtype)
-        self._team, self._a, self._q, self._r = team, a, q, r
-        m, count = len(a.places), min(a.places.shape)
-        self._lines = lanes.rows(m)
-        (self._vectors,), (self._taus,), (self._diagonal,) = (
-            Matrix.all_of(team.allocate(ArrayType((rows, count), dtype)))
-            for rows, dtype in ((m, lanes.dtype), (1, lanes.dtype), (1, lanes.real))
+    def rank(down: int) -> tuple[bool, int]:
+        words = _count_elements(m, n, down, lanes) * count_words(dtype)
+        return words > MOST_WORDS_IN_A_WARP, _length(m, n + n, dtype, down, lanes // down)
+
+    return min((lanes >> x for x in range(lanes.bit_length())), key=rank)
+
+
+def _count_elements(m: int, n: int, down: int, lanes: int) -> int:
+    """Counts a lane's, of the matrix and of a reflector."""
+    return ceil_divide(m, down) * (ceil_divide(n, lanes // down) + 1)
+
+
+def _length(m: int, n: int, dtype: np.dtype, down: int, across: int) -> int:
+    """Estimates the instructions that make a reflector, and apply it to so many columns."""
+    rows, words = ceil_divide(m, down), count_words(dtype)
+    of_column = (8 if dtypes.is_complex(dtype) else 2) * rows + 2 * int(math.log2(down)) * words
+    return (ceil_divide(n, across) + 2) * of_column + _INSTRUCTIONS_OF_A_ROW * rows * words
+
+
+class Householder:
+    """Without `r`, it gives the Q that goes with a positive diagonal.
+
+    With `when`, which is taken to be rare, Q is left as it is unless that holds.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        a: Matrix,
+        q: Matrix,
+        r: Matrix | None = None,
+        fewest: int = 1,
+        when: Scalar | None = None,
+    ) -> None:
+        (m, n), width, dtype = a.places.shape, q.places.shape[1], a.value.dtype
+        total = max(count_lanes(ArrayType((m, n), dtype), ArrayType((m, width), dtype)), fewest)
+        down = _lanes_down(m, max(n, width), dtype, total)
+        self._lanes = lanes = Subteam(team, down, dtype, across := total // down)
+        self._team, self._a, self._q, self._r, self._lines = team, a, q, r, lanes.rows(m)
+        self._when = when or team.always
+        (self._vectors,), (self._taus,) = (
+            Matrix.all_of(team.allocate(ArrayType((rows, min(m, n)), dtype))) for rows in (m, 1)
         )
-        self._groups = Groups(lanes, count, self._length, _MOST_INSTRUCTIONS)
+        self._groups = groups_of_columns(
+            min(m, n),
+            lambda k: _length(m - k, n + width - 2 * k, dtype, down, across),
+            _MOST_INSTRUCTIONS if self._when is team.always else _MOST_IF_RARE,
+        )
 
     def run(self) -> None:
-        lanes, (m, n), count = self._lanes, self._a.places.shape, self._taus.places.size
-        rows = lanes.read(self._a)
-        self._team.barrier()
-        for group in self._groups.all:
-            rows = [x[: n - group.stop] for x in self._groups.run(group, rows, self._factor)]
-        for j in range(count, n):
-            self._store_r(j, self._no_shift(), column(rows, j - count))
-        self._team.barrier()
-        rows = lanes.identity(m, self._q.places.shape[1])
-        if not self._r:
-            rows = [self._with_sign(i, row) for i, row in zip(self._lines, rows, strict=True)]
-        for group in reversed(self._groups.all):
-            right = self._groups.run(group, [x[group.start :] for x in rows], self._apply, True)
-            rows = [x[: group.start] + y for x, y in zip(rows, right, strict=True)]
-        self._team.barrier()
-        for i, row in zip(self._lines, rows, strict=True):
-            for j, each in enumerate(row):
-                lanes.write(self._q, i, j, each)
-        self._team.barrier()
-
-    def _factor(self, k: int, shift: Scalar | None, rows: Rows) -> Rows:
-        """Turns the rows' first column into a reflector and a column of R."""
-        lanes, first, x = self._lanes, k // self._lanes.lanes, column(rows, 0)
-        masks = [Masks.of(lanes, i, k, shift) for i in self._lines[first:]]
-        own = [(a | b).select(y, lanes.zero) for y, (a, b) in zip(x[first:], masks, strict=True)]
-        factor, inverse = lanes.scaling(lanes.size(own))
-        owner = lanes.code.constant(k, INDEX) + shift if shift else k % lanes.lanes
-        tau, beta, v = reflector(lanes, [each * factor for each in x[first:]], masks, owner)
-        beta *= inverse
-        for nth, (is_head, is_below) in enumerate(masks, first):
-            x[nth] = is_head.select(
-                beta.converted(lanes.dtype), is_below.select(lanes.zero, x[nth])
-            )
-        self._store_r(k, shift, x)
-        for i, each in zip(self._lines[first:], v, strict=True):
-            lanes.write(self._vectors, i, k, each, shift)
-        lanes.write(self._taus, lanes.first_row, k, tau, shift)
-        lanes.write(self._diagonal, lanes.first_row, k, beta, shift)
-        rest = [row[1:] for row in rows]
-        rest[first:] = _reflected(lanes, rest[first:], v, tau.conjugated())
-        return [[*new, old[-1]] for new, old in zip(rest, rows, strict=True)]
-
-    def _apply(self, k: int, shift: Scalar | None, rows: Rows) -> Rows:
-        """Multiplies by a reflector."""
-        lanes, first = self._lanes, k // self._lanes.lanes
-        v = [
-            self._team.per_lane(i.owned).select(
-                lanes.load(self._vectors, i.at, k, shift), lanes.zero
-            )
-            for i in self._lines[first:]
-        ]
-        tau = lanes.load(self._taus, lanes.first_row.at, k, shift)
-        return rows[:first] + _reflected(lanes, rows[first:], v, tau)
-
-    def _store_r(self, j: int, shift: Scalar | None, entries: Sequence[Scalar]) -> None:
+        lanes, team, rows = self._lanes, self._team, self._lanes.read(self._a)
+        team.barrier()
+        state = [[lanes.number(1) for _ in rows[0]], *rows]
+        diagonal, *rows = for_columns(lanes, self._groups, state, self._factor)
+        q = lanes.identity(*self._q.places.shape)
         if self._r:
-            for i, each in zip(self._lanes.rows(len(self._r.places)), entries, strict=False):
-                self._lanes.write(self._r, i, j, each, shift)
+            lanes.write_all(self._r, self._upper(diagonal, rows), team.always)
+        else:
+            signs = [(x < lanes.number(0)).select(-lanes.one, lanes.one) for x in diagonal]
+            q = [[*map(_times, row, signs), *row[len(signs) :]] for row in q]
+        team.barrier()
+        q = for_columns(lanes, self._groups, q, self._apply, reverse=True)
+        team.barrier()
+        lanes.write_all(self._q, q, self._when)
+        team.barrier()
 
-    def _no_shift(self) -> Scalar | None:
-        """A thread has to store all of a buffer with shifts, or none of it."""
-        return self._lanes.code.constant(0, INDEX) if self._groups.has_loops else None
+    def _factor(self, step: Step, state: Rows) -> Rows:
+        """Makes a column's reflector. The state has R's diagonal, and then the rows."""
+        lanes, done = self._lanes, step.first // self._lanes.lanes
+        diagonal, lines, rows = state[0], self._lines[done:], state[1 + done :]
+        x = lanes.column_of_all(rows, step, first := step.first // lanes.across)
+        masks = [Masks.of(i, step) for i in lines]
+        own = [(a | b).select(y, lanes.zero) for y, (a, b) in zip(x, masks, strict=True)]
+        factor, inverse = lanes.scaling(lanes.size(own))
+        tau, beta, v = reflector(lanes, [each * factor for each in x], masks, step.number())
+        for i, each in zip(lines, v, strict=True):
+            lanes.write(self._vectors, i, step.first, each, step.shift)
+        lanes.write(self._taus, lanes.first_row, step.first, tau, step.shift)
+        numbers = [j.at for j in lanes.columns(self._a.places.shape[1])[first:]]
+        diagonal = [
+            step.is_at(j).select(beta * inverse, each)
+            for j, each in zip(numbers, diagonal, strict=True)
+        ]
+        rows = _reflected(lanes, rows, v, tau.conjugated(), [*map(step.is_before, numbers)])
+        return [diagonal, *state[1 : 1 + done], *rows]
 
-    def _with_sign(self, i: Share, row: list[Scalar]) -> list[Scalar]:
-        """Takes a row of the identity. The sign is NaN if R's diagonal is."""
-        lanes, (value, (places,)) = self._lanes, self._diagonal
-        beta = self._team.read(value, places[np.minimum(i.at, len(places) - 1)])
-        sign = (beta < lanes.number(0)).select(lanes.number(-1), lanes.number(1)) + (beta - beta)
-        return [each if each.constant == 0 else each * sign for each in row]
+    def _apply(self, step: Step, rows: Rows) -> Rows:
+        """Multiplies by a column's reflector."""
+        lanes, team, done = self._lanes, self._team, step.first // self._lanes.lanes
+        v = [
+            team.per_lane(i.owned).select(
+                lanes.load(self._vectors, i.at, step.first, step.shift), lanes.zero
+            )
+            for i in self._lines[done:]
+        ]
+        tau = lanes.load(self._taus, lanes.first_row.at, step.first, step.shift)
+        return rows[:done] + _reflected(lanes, rows[done:], v, tau, [team.always] * len(rows[0]))
 
-    def _length(self, k: int) -> int:
-        """Estimates the instructions that apply reflector k."""
-        lanes, (m, n), columns = self._lanes, self._a.places.shape, self._q.places.shape[1]
-        of_row = 8 if dtypes.is_complex(lanes.dtype) else 2
-        of_total = 2 * int(math.log2(lanes.lanes)) * count_words(lanes.dtype)
-        return (n + columns - 2 * k + 6) * (of_row * ceil_divide(m - k, lanes.lanes) + of_total)
+    def _upper(self, diagonal: Sequence[Scalar], rows: Rows) -> Rows:
+        lanes, per_lane = self._lanes, self._team.per_lane
+
+        def entry(i: Share, j: Share, beta: Scalar, above: Scalar) -> Scalar:
+            rest = per_lane(i.at < j.at).select(above, lanes.zero)
+            return per_lane(i.at == j.at).select(beta.converted(lanes.dtype), rest)
+
+        columns = lanes.columns(self._a.places.shape[1])
+        return [
+            [entry(i, *each) for each in zip(columns, diagonal, row, strict=True)]
+            for i, row in zip(self._lines, rows, strict=True)
+        ]
 
 
-def _reflected(lanes: Subteam, rows: Rows, v: Sequence[Scalar], tau: Scalar) -> Rows:
-    """Multiplies by I - tau v v^H."""
-    if tau.constant == 0:
-        return rows
-    weights = [tau * lanes.total(lanes.dot(v, each)) for each in zip(*rows, strict=True)]
-    return [
-        row if own.constant == 0 else [*map(Scalar.minus_product, row, [own] * len(row), weights)]
-        for row, own in zip(rows, v, strict=True)
-    ]
+def _times(x: Scalar, y: Scalar) -> Scalar:
+    return x if x.constant == 0 else x * y
+
+
+def _reflected(
+    lanes: Subteam, rows: Rows, v: Sequence[Scalar], tau: Scalar, wanted: Sequence[Scalar]
+) -> Rows:
+    """Multiplies the `wanted` columns by I - tau v v^H. NaN spares the others' finished rows."""
+
+    def of_column(entries: Sequence[Scalar], is_wanted: Scalar) -> Sequence[Scalar]:
+        if tau.constant == 0 or is_wanted.constant is False:
+            return entries
+        weight = is_wanted.select(tau * lanes.total(lanes.dot(v, entries)), lanes.zero)
+        pairs = zip(entries, v, strict=True)
+        return [x if own.constant == 0 else x.minus_product(own, weight) for x, own in pairs]
+
+    return transposed(map(of_column, transposed(rows), wanted))

@@ -1,18 +1,17 @@
 """Householder's reflectors I - tau v v^H, with LAPACK's signs, and the loops over them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_sbgemm._regions.lower.division import Divisor, reciprocal, times_reciprocal
-from jax_sbgemm._regions.lower.spectral.subteam import Rows, Subteam, in_loop, parts
+from jax_sbgemm._regions.lower.spectral.roots import root
+from jax_sbgemm._regions.lower.spectral.subteam import Rows, Step, Subteam, in_loop, parts
 from jax_sbgemm._regions.lower.team import Share
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
-
-# Takes a column's number, what a loop adds to that at run time, and what the loop carries.
-Step = Callable[[int, Scalar | None, Rows], Rows]
 
 _INSTRUCTIONS_OF_A_REFLECTOR = 60
 
@@ -32,15 +31,13 @@ class Masks(NamedTuple):
     is_below: Scalar
 
     @classmethod
-    def of(cls, lanes: Subteam, i: Share, head: int, shift: Scalar | None) -> "Masks":
-        per_lane, distance = lanes.team.per_lane, np.where(i.owned, i.at - head, -1).astype(INDEX)
-        if not shift:
-            return cls(per_lane(distance == 0), per_lane(distance > 0))
-        return cls(per_lane(distance).equals(shift), per_lane(distance) > shift)
+    def of(cls, i: Share, head: Step) -> "Masks":
+        at = np.where(i.owned, i.at, -1)
+        return cls(head.is_at(at), head.is_before(at))
 
 
 def reflector(
-    lanes: Subteam, x: Sequence[Scalar], masks: Sequence[Masks], owner: int | Scalar
+    lanes: Subteam, x: Sequence[Scalar], masks: Sequence[Masks], owner: Scalar
 ) -> Reflector:
     """`x` is a lane's part of a scaled column, whose head is in lane `owner`."""
     alpha = x[0]
@@ -53,37 +50,49 @@ def reflector(
     if own or imaginary:
         others = lanes.squares(imaginary, lanes.total(lanes.squares(own)))
         is_idle = others < lanes.least_square
-        length = lanes.code.apply(Opcode.SQRT, lanes.real, lanes.squares([real], others))
+        length = root(lanes.squares([real], others))
         is_negative = lanes.code.apply(Opcode.LT_TO, BOOL, real, lanes.number(0))  # As -0 is too.
         beta = is_idle.select(real, is_negative.select(length, -length))
         gap = is_idle.select(lanes.one, alpha - beta.converted(lanes.dtype))
         tau = is_idle.select(lanes.zero, times_reciprocal(-gap, *reciprocal(beta)))
-        tail = [each if each.constant == 0 else Divisor.of(gap).divide(each) for each in tail]
+        # A real gap is of a moderate size, so it needs no multiplier.
+        by = Divisor.of(gap) if imaginary else Divisor(lanes.one, *reciprocal(gap))
+        tail = [each if each.constant == 0 else by.divide(each) for each in tail]
     v = [mask.is_head.select(lanes.one, each) for each, mask in zip(tail, masks, strict=True)]
     return Reflector(tau, beta, v)
 
 
-class Groups:
-    """Splits the columns among loops, as many as fit in so many instructions.
+def groups_of_columns(count: int, length: Callable[[int], int], most: int) -> list[range]:
+    """Splits them among loops, as many as fit in so many instructions.
 
     All steps of a loop are as wide as its first. With one column to each there are no loops.
     """
 
-    def __init__(self, lanes: Subteam, count: int, length: Callable[[int], int], most: int) -> None:
-        def fits(size: int) -> bool:
-            steps = range(0, count, size)
-            return sum(_INSTRUCTIONS_OF_A_REFLECTOR + length(k) for k in steps) <= most
+    def fits(size: int) -> bool:
+        return sum(_INSTRUCTIONS_OF_A_REFLECTOR + length(k) for k in range(0, count, size)) <= most
 
-        size = next(filter(fits, (1 << x for x in range(count.bit_length()))), count)
-        self.all = [range(count)[first : first + size] for first in range(0, count, size)]
-        self._lanes, self.has_loops = lanes, size > 1
+    size = next(filter(fits, (1 << x for x in range(count.bit_length()))), count)
+    return [range(count)[first : first + size] for first in range(0, count, size)]
 
-    def run(self, group: range, rows: Rows, step: Step, reverse: bool = False) -> Rows:
-        if not self.has_loops:
-            return step(group.start, None, rows)
-        last = self._lanes.code.constant(len(group) - 1, INDEX)
 
-        def body(counter: Scalar, carried: Rows) -> Rows:
-            return step(group.start, last - counter if reverse else counter, carried)
+def for_columns(
+    lanes: Subteam,
+    groups: Sequence[range],
+    state: Rows,
+    step: Callable[[Step, Rows], Rows],
+    reverse: bool = False,
+) -> Rows:
+    """Runs the steps. Each loop carries a lane's columns from its first step's on."""
 
-        return in_loop(self._lanes.team, len(group), rows, body)
+    def body(group: range, counter: Scalar | None, carried: Rows) -> Rows:
+        if counter and reverse:
+            counter = lanes.code.constant(len(group) - 1, INDEX) - counter
+        return step(Step(lanes.team, group.start, len(group), counter), carried)
+
+    for group in reversed(groups) if reverse else groups:
+        first, own = group.start // lanes.across, functools.partial(body, group)
+        right = [row[first:] for row in state]
+        has_loops = len(groups[0]) > 1
+        right = in_loop(lanes.team, len(group), right, own) if has_loops else own(None, right)
+        state = [row[:first] + new for row, new in zip(state, right, strict=True)]
+    return state

@@ -20,15 +20,15 @@ from jax_sbgemm._regions.scalar.code import INDEX, Scalar, TooLong, count_words
 Rows = list[list[Scalar]]
 
 # Words of a lane's matrices. A whole warp may take more, and spill some.
-_MOST_WORDS, _MOST_WORDS_IN_A_WARP = 160, 290
+MOST_WORDS, MOST_WORDS_IN_A_WARP = 160, 290
 _SHRINKING = 2.0**-14
 
 
-def fewest_lanes(elements: Callable[[int], int], dtype: np.dtype) -> int:
+def fewest_lanes(elements: Callable[[int], int], dtype: np.dtype, most: int = MOST_WORDS) -> int:
     """`elements` counts a lane's, among so many lanes. Returns 0 if a warp cannot hold them."""
     words = {1 << x: elements(1 << x) * count_words(dtype) for x in range(WARP.bit_length())}
-    most = WARP * (words[WARP] <= _MOST_WORDS_IN_A_WARP)
-    return next((lanes for lanes in words if words[lanes] <= _MOST_WORDS), most)
+    otherwise = WARP * (words[WARP] <= MOST_WORDS_IN_A_WARP)
+    return next((lanes for lanes in words if words[lanes] <= most), otherwise)
 
 
 class Matrix(NamedTuple):
@@ -57,14 +57,43 @@ class Scaling(NamedTuple):
     inverse: Scalar
 
 
+class Step(NamedTuple):
+    """Works on column `first + shift`, where `shift` counts so many `steps` at run time."""
+
+    team: Team
+    first: int
+    steps: int
+    shift: Scalar | None  # None without a loop.
+
+    def is_before(self, numbers: np.ndarray) -> Scalar:
+        """Compares its column's number with each lane's own."""
+        distance = (numbers - self.first).astype(INDEX)
+        if not self.shift or ((distance <= 0) | (distance >= self.steps)).all():
+            return self.team.per_lane(distance > 0)
+        return self.shift < self.team.per_lane(distance)
+
+    def is_at(self, numbers: np.ndarray) -> Scalar:
+        distance = (numbers - self.first).astype(INDEX)
+        if not self.shift or ((distance < 0) | (distance >= self.steps)).all():
+            return self.team.per_lane(distance == 0)
+        return self.shift.equals(self.team.per_lane(distance))
+
+    def number(self) -> Scalar:
+        first = self.team.code.constant(self.first, INDEX)
+        return first + self.shift if self.shift else first
+
+
 class Subteam:
-    def __init__(self, team: Team, lanes: int, dtype: np.dtype) -> None:
-        if team.lanes < lanes:
+    """`lanes` share a column's rows. So many such sets `across` share the columns."""
+
+    def __init__(self, team: Team, lanes: int, dtype: np.dtype, across: int = 1) -> None:
+        if team.lanes < lanes * across:
             raise TooLong
-        self.team, self.lanes, self.code = team, lanes, team.code
+        self.team, self.lanes, self.across, self.code = team, lanes, across, team.code
         self.dtype, self.real = dtype, np.finfo(dtype).dtype
         self.zero, self.one = (team.code.constant(x, dtype) for x in (0, 1))
         self.lane = np.arange(team.lanes, dtype=INDEX) % lanes
+        self.column_lane = np.arange(team.lanes, dtype=INDEX) // lanes % across
         self.first_row = Share(team.everywhere(0), self.lane == 0)
         # A smaller sum of squares has lost digits, and is nothing beside a scaled matrix.
         self.least_square = self.number(float(np.finfo(dtype).tiny / np.finfo(dtype).eps))
@@ -73,26 +102,26 @@ class Subteam:
         return self.code.constant(value, self.real)
 
     def rows(self, count: int) -> list[Share]:
-        """Distributes them in turn."""
-        rows = (self.lane + first for first in range(0, count, self.lanes))
-        return [Share(np.minimum(each, count - 1), each < count) for each in rows]
+        return _in_turn(self.lane, self.lanes, count)
+
+    def columns(self, count: int) -> list[Share]:
+        return _in_turn(self.column_lane, self.across, count)
 
     def read(self, matrix: Matrix) -> Rows:
-        """A lane that has no row left gets zeros."""
-        team, (value, places) = self.team, matrix
-        return [
-            [
-                team.per_lane(i.owned).select(team.read(value, at), self.zero)
-                for at in places[i.at].T
-            ]
-            for i in self.rows(len(places))
-        ]
+        """A lane that has no row or column left gets zeros."""
 
-    def identity(self, rows: int, columns: int) -> Rows:
-        return [
-            [self.team.per_lane((i.owned & (i.at == j)).astype(self.dtype)) for j in range(columns)]
-            for i in self.rows(rows)
-        ]
+        def entry(i: Share, j: Share) -> Scalar:
+            found = self.team.read(matrix.value, matrix.places[i.at, j.at])
+            return self.team.per_lane(i.owned & j.owned).select(found, self.zero)
+
+        m, n = matrix.places.shape
+        return [[entry(i, j) for j in self.columns(n)] for i in self.rows(m)]
+
+    def identity(self, m: int, n: int) -> Rows:
+        def entry(i: Share, j: Share) -> Scalar:
+            return self.team.per_lane((i.owned & j.owned & (i.at == j.at)).astype(self.dtype))
+
+        return [[entry(i, j) for j in self.columns(n)] for i in self.rows(m)]
 
     def load(self, matrix: Matrix, i: np.ndarray, j: int, shift: Scalar | None = None) -> Scalar:
         """Reads column `j + shift`. Unless that is None, it does so anew each time."""
@@ -108,16 +137,63 @@ class Subteam:
         when = team.per_lane(i.owned & (np.arange(team.lanes) < self.lanes))
         team.write(matrix.value, matrix.places[i.at, j], entry, when, matrix.shift(shift))
 
+    def write_all(self, matrix: Matrix, rows: Rows, when: Scalar) -> None:
+        """Undoes `read`. With a condition, it replaces what was stored with shifts."""
+        team, (m, n) = self.team, matrix.places.shape
+        is_first = np.arange(team.lanes) < self.lanes * self.across
+        shift = None if when is team.always else self.code.constant(0, INDEX)
+        for i, row in zip(self.rows(m), rows, strict=False):
+            for j, entry in zip(self.columns(n), row, strict=True):
+                is_own = team.per_lane(i.owned & j.owned & is_first)
+                team.write(matrix.value, matrix.places[i.at, j.at], entry, is_own & when, shift)
+
     def take(self, own: Scalar, lane: int | np.ndarray | Scalar) -> Scalar:
-        """Returns what that lane has."""
+        """Returns what that lane has. Its number counts modulo the lanes."""
         if self.lanes == 1:
             return own
         if not isinstance(lane, Scalar):
             lane = self.team.per_lane(np.full_like(self.lane, lane))
         return self.code.shuffle(own, self.lanes, lane)
 
+    def column_of_all(self, rows: Rows, step: Step, first: int) -> list[Scalar]:
+        """Gives all lanes their rows of the step's column. `rows` start at their column `first`."""
+        own = range(step.first // self.across, (step.first + step.steps - 1) // self.across + 1)
+        entries = column(rows, own[0] - first)
+        for j in own[1:]:
+            is_earlier = step.is_before(self.team.everywhere(j * self.across))
+            entries = [*map(is_earlier.select, entries, column(rows, j - first))]
+        if self.across == 1:
+            return entries
+        source = self.team.per_lane(self.lane + step.first % self.across * self.lanes)
+        if step.shift:
+            source += step.shift * self.code.constant(self.lanes, INDEX)
+        return [self.code.shuffle(x, self.lanes * self.across, source) for x in entries]
+
     def total(self, own: Scalar) -> Scalar:
         return over_lanes(self.team, self.lanes, own, Scalar.__add__)
+
+    def totals_for_owners(self, terms: Rows) -> Rows:
+        """Takes a lane's terms for all things, and returns the sums for its own, neighbouring ones.
+
+        The lanes add them up in rounds. In each, a lane passes on half of what it has left.
+        """
+        zeros = [self.code.constant(0, x.dtype) for each in terms[:1] for x in each]
+        terms = terms + [zeros] * (-len(terms) % self.lanes)
+        for bit in reversed(range(self.lanes.bit_length() - 1)):
+            is_upper, partner = self.team.per_lane(self.lane >> bit & 1 == 1), self.lane ^ 1 << bit
+            terms = [
+                [
+                    is_upper.select(y, x) + self.take(is_upper.select(x, y), partner)
+                    for x, y in zip(lower, upper, strict=True)
+                ]
+                for lower, upper in zip(terms, terms[len(terms) // 2 :], strict=False)
+            ]
+        return terms
+
+    def from_owners(self, own: Sequence[Scalar], count: int) -> list[Scalar]:
+        """Gives every lane the first so many of all lanes' scalars."""
+        places = (divmod(j, len(own)) for j in range(count))
+        return [self.take(own[nth], lane) for lane, nth in places]
 
     def any(self, condition: Scalar) -> Scalar:
         return over_lanes(self.team, self.lanes, condition, Scalar.__or__)
@@ -129,14 +205,14 @@ class Subteam:
             total = total.plus_product(abs(part), self.number(_SHRINKING))
         return total
 
-    def scaling(self, size: Scalar) -> Scaling:
+    def scaling(self, size: Scalar, spare_bits: int = 0) -> Scaling:
         """Brings the sum of all lanes' sizes near the root of the largest number."""
         limits, total, bits = (
             np.finfo(self.real),
             self.total(size),
             np.dtype(f"u{self.real.itemsize}"),
         )
-        wanted = 2.0 ** (limits.maxexp // 2 - 9) * _SHRINKING
+        wanted = 2.0 ** (limits.maxexp // 2 - 9 - spare_bits) * _SHRINKING
         least = self.number(2 * wanted * float(limits.tiny))
         exponent = bitcast((total > least).select(total, least), bits)
         exponent = apply("and", bits, exponent, bitcast(self.number(math.inf), bits))
@@ -161,6 +237,16 @@ class Subteam:
         return total or self.number(0)
 
 
+def _in_turn(lane: np.ndarray, lanes: int, count: int) -> list[Share]:
+    dealt = (lane + first for first in range(0, count, lanes))
+    return [Share(np.minimum(each, count - 1), each < count) for each in dealt]
+
+
+def larger(x: Scalar, y: Scalar) -> Scalar:
+    """It is quicker than a maximum that heeds NaN and the sign of a zero."""
+    return (y > x).select(y, x)
+
+
 def parts(entry: Scalar) -> list[Scalar]:
     """Returns the real part, and the imaginary if it has one."""
     if not dtypes.is_complex(entry.dtype):
@@ -170,6 +256,15 @@ def parts(entry: Scalar) -> list[Scalar]:
 
 def column(rows: Rows, j: int) -> list[Scalar]:
     return [row[j] for row in rows]
+
+
+def transposed(rows: Iterable[Sequence[Scalar]]) -> Rows:
+    return [[*each] for each in zip(*rows, strict=True)]
+
+
+def mirrored(rows: Rows) -> Rows:
+    """Remakes a square from its upper triangle, so that nothing need compute or keep the other."""
+    return [[*(x[i].conjugated() for x in rows[:i]), *row[i:]] for i, row in enumerate(rows)]
 
 
 def in_loop(

@@ -1,10 +1,10 @@
 """The SVD, by Jacobi's one-sided method. A lane keeps rows of A V and of V in registers.
 
-Rotations make the columns of A V orthogonal, and their lengths are then the singular values. U
-comes from their QR, so that it is orthonormal at any rank. A wide matrix is transposed first.
+Rotations make the columns of A V orthogonal. Their lengths are then the singular values, and their
+directions U. If one is too short to have a direction, U comes from their QR. A wide matrix is
+transposed first.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -12,10 +12,20 @@ import numpy as np
 
 from jax_sbgemm._ir import ArrayType, ceil_divide
 from jax_sbgemm._regions.ir import Op
+from jax_sbgemm._regions.lower.division import reciprocal, times_reciprocal
 from jax_sbgemm._regions.lower.spectral import jacobi, qr
-from jax_sbgemm._regions.lower.spectral.subteam import Matrix, Rows, Subteam, column, fewest_lanes
+from jax_sbgemm._regions.lower.spectral.one_sided import Sweep
+from jax_sbgemm._regions.lower.spectral.subteam import (
+    Matrix,
+    Rows,
+    Subteam,
+    column,
+    fewest_lanes,
+    in_loop,
+    transposed,
+)
 from jax_sbgemm._regions.lower.team import Team, Value
-from jax_sbgemm._regions.scalar.code import BOOL, Scalar
+from jax_sbgemm._regions.scalar.code import Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 _LONGEST_BATCHED_SIDE, _FEWEST_LARGE_MATRICES = 32, 8
@@ -59,71 +69,46 @@ def _lanes_to_rotate(m: int, n: int, dtype: np.dtype, has_vectors: bool) -> int:
 def _decompose(lanes: Subteam, a: Matrix, values: Matrix, *vectors: Matrix) -> None:
     """`vectors` are U and the conjugate of V, if they are wanted."""
     team, (m, n), rows = lanes.team, a.places.shape, lanes.read(a)
-    factor, inverse = scaling = lanes.scaling(lanes.size(x for row in rows for x in row))
+    size, sweep = lanes.size(x for row in rows for x in row), Sweep(lanes, m, n)
+    factor, inverse = scaling = lanes.scaling(size, sweep.spare_bits)
     count, rows = len(rows), [[each * factor for each in row] for row in rows]
     state = [[team.always], *rows, *(lanes.identity(n, n) if vectors else ())]
-    one_sweep = functools.partial(_sweep, lanes, m, count)
-    usual = jacobi.usual_sweeps(n, lanes.dtype)
-    gave_up, rows = jacobi.converged(lanes, state, one_sweep, team.code.any_in_warp, usual)
+    gave_up, rows = jacobi.converged(lanes, state, sweep.run, jacobi.usual_sweeps(n, lanes.dtype))
     fault = jacobi.fault_of(lanes, gave_up, scaling)
     squares = [lanes.total(lanes.squares(column(rows[:count], j))) for j in range(n)]
-    order = jacobi.ranks(lanes, squares, descending=True)
-    lengths = [lanes.code.apply(Opcode.SQRT, lanes.real, each) * inverse for each in squares]
+    order = jacobi.ranks(lanes, [-each for each in squares], fault)
+    lengths = [lanes.code.apply(Opcode.SQRT, lanes.real, each) for each in squares]
     team.barrier()
-    jacobi.store_sorted(lanes, values, [lengths], order, fault)
+    jacobi.store_sorted(lanes, values, [[each * inverse for each in lengths]], order, fault)
     if vectors:
-        (columns,) = Matrix.all_of(team.allocate(ArrayType((m, n), lanes.dtype)))
-        jacobi.store_sorted(lanes, columns, rows[:count], order, fault)
+        u, v = vectors
+        units = transposed([*map(_over, transposed(rows[:count]), lengths)])
+        is_thin = u.places.shape == (m, n)
+        (thin,) = [u] if is_thin else Matrix.all_of(team.allocate(ArrayType((m, n), lanes.dtype)))
+        jacobi.store_sorted(lanes, thin, units, order, fault)
+        _complete(lanes, thin, u, sweep.has_lost_a_direction(squares) if is_thin else team.always)
         conjugates = [[each.conjugated() for each in row] for row in rows[count:]]
-        jacobi.store_sorted(lanes, vectors[1], conjugates, order, fault)
-        team.barrier()
-        qr.Householder(team, columns, vectors[0]).run()
+        jacobi.store_sorted(lanes, v, conjugates, order, fault)
     team.barrier()
 
 
-def _sweep(lanes: Subteam, m: int, count: int, state: Rows) -> Rows:
-    """The state has whether the matrix still needs sweeps, `count` rows of A V, and those of V."""
-    (is_active,), *rows = state
-    n, limits = len(rows[0]), np.finfo(lanes.real)
-    # Below the first, a cosine is rounding. Cosines and tangents below the second leave no more.
-    tolerance, small = float(limits.eps) * max(math.sqrt(m) / 2, 1.5), math.sqrt(limits.eps / n)
-    least = lanes.number(float(limits.tiny) ** (1 / 3))
-
-    def step(carried: Rows) -> Rows:
-        (goes_on,), *rows = carried
-        own = []
-        for x, y, g in _own_grams(lanes, rows[:count]):
-            # They are squares already, and their own squares might overflow.
-            scale = lanes.code.apply(Opcode.APPROXIMATE_RECIPROCAL, lanes.real, x + y + least)
-            gram = x * scale, y * scale, g * scale
-            rotates = is_active & jacobi.is_coupled(lanes, *gram, tolerance)
-            own.append(jacobi.rotation(lanes, t := jacobi.tangent(lanes, *gram, rotates)))
-            is_wide = lanes.squares([t]) > lanes.number(small**2)
-            goes_on |= is_wide | jacobi.is_coupled(lanes, *gram, small)
-        rotations = jacobi.from_owners(lanes, own, n)
-        return [[goes_on], *jacobi.moved_on(jacobi.rotated(rows, rotations))]
-
-    (goes_on,), *rows = jacobi.sweep(lanes, n, [[lanes.code.constant(False, BOOL)], *rows], step)
-    return [[is_active & lanes.any(goes_on)], *rows]
+def _over(entries: Sequence[Scalar], length: Scalar) -> list[Scalar]:
+    """Zeros stay zeros."""
+    scale = reciprocal(length.equals(0).select(length.code.constant(1, length.dtype), length))
+    return [times_reciprocal(each, *scale) for each in entries]
 
 
-def _own_grams(lanes: Subteam, rows: Rows) -> list[Sequence[Scalar]]:
-    """Returns the squared lengths and the inner product of each of a lane's pairs of columns.
+def _complete(lanes: Subteam, columns: Matrix, u: Matrix, when: Scalar) -> None:
+    """Makes U orthonormal. A block skips the work if none of its matrices needs it."""
+    team = lanes.team
 
-    The lanes add up their parts in rounds. In each, a lane passes on half of the pairs it has left.
-    """
-    columns = [*zip(*rows, strict=True)]
-    pairs = zip(columns[::2], columns[1::2], strict=False)
-    grams: list[Sequence[Scalar]] = [(*map(lanes.squares, x), lanes.dot(*x)) for x in pairs]
-    zeros = lanes.number(0), lanes.number(0), lanes.zero
-    grams += [zeros] * (-len(grams) % lanes.lanes)
-    for bit in reversed(range(lanes.lanes.bit_length() - 1)):
-        is_upper, partner = lanes.team.per_lane(lanes.lane >> bit & 1 == 1), lanes.lane ^ 1 << bit
-        grams = [
-            [
-                is_upper.select(y, x) + lanes.take(is_upper.select(x, y), partner)
-                for x, y in zip(lower, upper, strict=True)
-            ]
-            for lower, upper in zip(grams, grams[len(grams) // 2 :], strict=False)
-        ]
-    return grams
+    def by_qr(*_: object) -> Rows:
+        team.barrier()
+        qr.Householder(team, columns, u, fewest=lanes.lanes, when=when).run()
+        return []
+
+    if when is team.always:
+        by_qr()
+    else:
+        in_loop(team, team.code.any_in_block(when), [], by_qr, 0)
+    team.barrier()
