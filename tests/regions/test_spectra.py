@@ -65,10 +65,11 @@ def test_eigh_is_stable(dtype, n, lanes):
 
 
 def test_the_bounds_hold_for_many_small_matrices():
-    """QL's rounding has a long tail."""
+    """QL's rounding has a long tail, much of it in the vectors' lengths."""
     a = oracle.random((30_000, 6, 6), "float32")
     vectors, values = run(EIGH, a := a + a.mT, holds=["eigh"])
     spectra.assert_stable(a, vectors, values, spectra.adjoint(vectors))
+    assert abs(np.linalg.norm(oracle.widen(vectors), axis=1) - 1).max() < 3 * np.finfo(a.dtype).eps
 
 
 @pytest.mark.parametrize("lower", [False, True])
@@ -260,7 +261,7 @@ def test_no_copy_is_left_to_cusolver(name, batch):
         *[(x, dtype, 32, 32, True) for x in THIN for dtype in ("float32", "float64", "complex64")],
         *[(x, "float64", 64, 32, True) for x in ("svd", "qr")],
         ("qr", "complex128", 64, 35, True),
-        *[(x, "complex128", 32, 32, True) for x in THIN],
+        *[(x, "complex128", n, n, True) for x in THIN for n in (22, 32)],
         *[(x, "complex128", 64, 64, False) for x in THIN],
     ],
 )

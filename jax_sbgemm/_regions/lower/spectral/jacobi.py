@@ -129,7 +129,7 @@ def sweep(lanes: Subteam, n: int, state: Rows, step: Callable[[Rows], Rows], run
             carried = step(carried)
         return carried
 
-    if (steps := n - 1 + n % 2) > max(_MOST_UNROLLED_STEPS, 2 * run - 1):
+    if (steps := n - 1 + n % 2) > _MOST_UNROLLED_STEPS:
         state = in_loop(lanes.team, steps // run, state, lambda _, x: repeated(run, x))
         steps %= run
     return repeated(steps, state)

@@ -123,7 +123,7 @@ class Householder:
         """Makes a column's reflector. The state has R's diagonal, and then the rows."""
         lanes, done = self._lanes, step.first // self._lanes.lanes
         diagonal, lines, rows = state[0], self._lines[done:], state[1 + done :]
-        x = lanes.column_of_all(rows, step, first := step.first // lanes.across)
+        x, first = lanes.column_of_all(rows, step), step.first // lanes.across
         masks = [Masks.of(i, step) for i in lines]
         own = [(a | b).select(y, lanes.zero) for y, (a, b) in zip(x, masks, strict=True)]
         factor, inverse = lanes.scaling(lanes.size(own))

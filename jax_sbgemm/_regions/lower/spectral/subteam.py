@@ -155,11 +155,11 @@ class Subteam:
             lane = self.team.per_lane(np.full_like(self.lane, lane))
         return self.code.shuffle(own, self.lanes, lane)
 
-    def column_of_all(self, rows: Rows, step: Step, first: int) -> list[Scalar]:
-        """Gives all lanes their rows of the step's column. `rows` start at their column `first`."""
-        own = range(step.first // self.across, (step.first + step.steps - 1) // self.across + 1)
-        entries = column(rows, own[0] - first)
-        for j in own[1:]:
+    def column_of_all(self, rows: Rows, step: Step) -> list[Scalar]:
+        """Gives all lanes their rows of the step's column. `rows` start at its loop's first."""
+        first, last = (x // self.across for x in (step.first, step.first + step.steps - 1))
+        entries = column(rows, 0)
+        for j in range(first + 1, last + 1):
             is_earlier = step.is_before(self.team.everywhere(j * self.across))
             entries = [*map(is_earlier.select, entries, column(rows, j - first))]
         if self.across == 1:

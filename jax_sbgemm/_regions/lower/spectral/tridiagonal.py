@@ -48,7 +48,8 @@ def diagonalized(
     groups = groups_of_columns(n - 1, lambda k: (n - k) * per_entry, _MOST_INSTRUCTIONS)
     step = functools.partial(_reflect, lanes, lines, band, vectors, is_wanted)
     state = for_columns(lanes, groups, state, step)
-    for j, (lane, nth) in enumerate(divmod(j, count) for j in range(n)):
+    for j in range(n):
+        lane, nth = divmod(j, count)
         band.store(n - 1 - j, ql.DIAGONAL, lanes.take(parts(state[nth][j])[0], lane), team.always)
     rows = [row[::-1] for row in vectors.in_registers(state[count:])]
     gave_up, rows = ql.Ql(lanes, band, n).run(rows)
@@ -91,7 +92,7 @@ def _reflect(
     rows = state[:k] + mirrored(state[k:count]) if lanes.lanes == 1 else state[:count]
     owner = apply("div", INDEX, head.number(), lanes.code.constant(count, INDEX))
     # Adding 0 drops a zero's sign, which waiting for a graded neighbour may have changed.
-    x = [is_wanted.select(x + lanes.zero, lanes.zero) for x in lanes.column_of_all(rows, step, k)]
+    x = [is_wanted.select(x + lanes.zero, lanes.zero) for x in lanes.column_of_all(rows, step)]
     tau, beta, v = reflector(lanes, x, [Masks.of(i, head) for i in lines], owner)
     steps_left = step.shift and lanes.code.constant(step.steps - 1, INDEX) - step.shift
     band.store(len(rows[0]) - 1 - step.steps, ql.BESIDE, beta, lanes.team.always, steps_left)
