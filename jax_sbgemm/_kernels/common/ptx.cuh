@@ -13,6 +13,7 @@ INLINE unsigned block_index() { return blockIdx.x; }
 INLINE void synchronize_block() { __syncthreads(); }
 // The same, which also says whether it is true for any thread.
 INLINE bool synchronize_block_or(bool it_is) { return __syncthreads_or(it_is); }
+INLINE void synchronize_warp() { __syncwarp(); }
 
 // A swizzle goes by the address, and repeats after 1,024 bytes.
 INLINE char* shared_memory() {

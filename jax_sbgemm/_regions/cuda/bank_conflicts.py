@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES, WARP, wavefronts_of_access
 from jax_sbgemm._regions.ir import CHUNK_BYTES
 from jax_sbgemm._regions.scalar.code import Buffer, Scalar, walk
-from jax_sbgemm._regions.scalar.opcodes import Opcode
+from jax_sbgemm._regions.scalar.opcodes import BARRIERS, Opcode
 
 # For each kind of access, by its lanes' elements and its width in elements: how many there are.
 Accesses = collections.Counter[tuple[tuple[int, ...], int]]
@@ -48,7 +48,7 @@ def _accesses(body: Sequence[Scalar]) -> tuple[dict[Buffer, Accesses], int]:
     runs: dict[tuple, set[int]] = collections.defaultdict(set)
     barriers = written = 0
     for each in walk(body):
-        barriers += each.opcode is Opcode.BARRIER
+        barriers += each.opcode in BARRIERS
         if each.bases:
             base = each.operands[each.opcode is Opcode.STORE]
             run = runs[each.buffer, each.bases, each.repeats, barriers, each.opcode, base]

@@ -17,6 +17,8 @@ _SPARE_REGISTERS = 16
 # The fitted costs cover the copies of so many arrays. Each has code of its own, which runs once, so
 # with many more a warp mostly waits for instructions.
 _USUAL_ARRAYS, _INSTRUCTIONS_OF_A_COPY = 36, 160
+# A block waits for its slowest warp. Only longer code gains more from warps that share its misses.
+_WAIT_FOR_SLOWEST, _LONGEST_FOR_ONE_WARP = 1.08, 5000
 # What runs the instructions that are no arithmetic.
 _UNITS = {
     Opcode.SHUFFLE: "shuffle",
@@ -44,6 +46,7 @@ class Work(NamedTuple):
     gaps: int  # Where padding breaks a problem's copies.
     strided: int  # Its copies that each work out their own address.
     waits: int  # For those copies.
+    is_uneven: bool  # Whether a block's warps leave a loop at different times.
 
 
 class Blocks(NamedTuple):
@@ -86,6 +89,7 @@ def count_work(region: Region, program: Program) -> Work:
         gaps=sum(_count_gaps(buffer) * access.slices for access, buffer in copied if buffer.stride),
         strided=0,
         waits=1 + waits,
+        is_uneven=any(each.opcode is Opcode.WARP_VOTE for each in walk(program.body)),
     )
 
 
@@ -125,4 +129,6 @@ def seconds(
     cycles = sum(each**costs.overlap for each in limits) ** (1 / costs.overlap)
     # A block's warps all wait at the same times, and few blocks cannot fill each other's waits.
     cycles *= 1 + costs.lockstep / block.occupancy**2
+    if work.is_uneven and warps > 1 and work.length < _LONGEST_FOR_ONE_WARP:
+        cycles *= _WAIT_FOR_SLOWEST
     return (costs.launch + costs.fetch * length + cycles) / gpu.clock

@@ -221,6 +221,20 @@ INLINE T sign(T x) {
   }
 }
 
+template <bool IsSine>
+OUT_OF_LINE f32 of_large_angle(f32 x) {
+  return IsSine ? sin(x) : cos(x);
+}
+
+// CUDA would inline its long reduction of an f32 from this size on, in every call.
+template <bool IsSine, class T>
+INLINE T sine_or_cosine(T x) {
+  if constexpr (same<T, f32>) {
+    if (fabs(x) >= 105615.0f) return of_large_angle<IsSine>(x);
+  }
+  return IsSine ? sin(x) : cos(x);
+}
+
 template <class T>
 INLINE T invert(T x) {
   return x ^ T(-1);

@@ -197,12 +197,16 @@ class Code:
     def barrier(self) -> None:
         self._append(Opcode.BARRIER, BOOL, ())
 
+    def warp_barrier(self) -> None:
+        """Orders a warp's own accesses. No buffer may take another's place after it."""
+        self._append(Opcode.WARP_BARRIER, BOOL, ())
+
     def any_in_block(self, condition: Scalar) -> Scalar:
         """The vote is a barrier too, so a loop that it skips takes away none that is needed."""
         return self._append(Opcode.VOTE, BOOL, (condition,))
 
     def any_in_warp(self, condition: Scalar) -> Scalar:
-        """A loop that ends by this vote may have no barrier."""
+        """A loop that ends by this vote may have only the warp's barriers."""
         return self._append(Opcode.WARP_VOTE, BOOL, (condition,))
 
     def break_unless(self, condition: Scalar) -> None:

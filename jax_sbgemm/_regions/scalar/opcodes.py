@@ -24,12 +24,13 @@ Opcode = StrEnum(
     "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE WARP_VOTE FIRST_LANE FIND_PIVOT "
     "MMA ELEMENT "
     # A team's buffers. COPY_IN and COPY_OUT move one step's slice of a stacked array.
-    "LOAD STORE COPY_IN AWAIT_COPIES COPY_OUT BARRIER VOTE "
+    "LOAD STORE COPY_IN AWAIT_COPIES COPY_OUT BARRIER WARP_BARRIER VOTE "
     # A loop's value is its counter. It carries variables, which its block reads and assigns.
     "LOOP BREAK_UNLESS VARIABLE READ ASSIGN",
 )
 
 READS, WRITES = {Opcode.LOAD, Opcode.COPY_OUT}, {Opcode.STORE, Opcode.COPY_IN, Opcode.AWAIT_COPIES}
-WITHOUT_VALUE = {*WRITES, Opcode.COPY_OUT, Opcode.BARRIER, Opcode.ASSIGN, Opcode.BREAK_UNLESS}
+BARRIERS = {Opcode.BARRIER, Opcode.WARP_BARRIER}
+WITHOUT_VALUE = {*WRITES, *BARRIERS, Opcode.COPY_OUT, Opcode.ASSIGN, Opcode.BREAK_UNLESS}
 # These do nothing unless their first operand is true. FMS_IF then gives its second.
 PREDICATED = {Opcode.STORE, Opcode.FMS_IF}

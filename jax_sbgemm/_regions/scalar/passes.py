@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from jax_sbgemm._regions.scalar.code import BOOL, Program, Scalar, count_words, walk
-from jax_sbgemm._regions.scalar.opcodes import READS, WRITES, Opcode
+from jax_sbgemm._regions.scalar.opcodes import BARRIERS, READS, WRITES, Opcode
 
 _ALWAYS_NEEDED = {
-    Opcode.BARRIER,
+    *BARRIERS,
     Opcode.COPY_IN,
     Opcode.AWAIT_COPIES,
     Opcode.COPY_OUT,

@@ -123,7 +123,7 @@ unsigned thread_index() { return running; }
 unsigned block_index() { return threads[running].block; }
 char* shared_memory() { return shared; }
 
-// As on a GPU, this alone orders accesses to memory. Rounds take turns at two addresses, so that
+// As on a GPU, only barriers order accesses to memory. Rounds take turns at two addresses, so that
 // a late thread does not seem to have waited for the next round too.
 void synchronize_block() {
   static void* rounds[2];
@@ -141,6 +141,15 @@ bool synchronize_block_or(bool it_is) {
   for (unsigned thread = 0; thread < launch.threads; ++thread) it_is |= votes[thread];
   synchronize_block();
   return it_is;
+}
+
+void synchronize_warp() {
+  static void* rounds[kMostThreads / 32][2];
+  static Barrier warps[kMostThreads / 32];
+  void* round = &rounds[running / 32][warps[running / 32].round % 2];
+  if (__tsan_release) __tsan_release(round);
+  Meet(warps[running / 32], 32);
+  if (__tsan_acquire) __tsan_acquire(round);
 }
 
 void start_copy(void* to, const void* from, int valid, int bytes) {

@@ -24,6 +24,7 @@ unsigned block_index();
 char* shared_memory();
 void synchronize_block();
 bool synchronize_block_or(bool it_is);
+void synchronize_warp();
 
 // Copies land only when they are awaited, as late as the hardware may leave them.
 void start_copy(void* to, const void* from, int valid, int bytes);

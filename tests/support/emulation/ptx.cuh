@@ -15,6 +15,7 @@ using block::commit_copies;
 using block::shared_memory;
 using block::synchronize_block;
 using block::synchronize_block_or;
+using block::synchronize_warp;
 using block::thread_index;
 
 template <int Bytes, bool Cached>

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jax_sbgemm._ir import ceil_divide, dtypes
-from jax_sbgemm._regions.lower.elementwise import apply
+from jax_sbgemm._regions.lower.spectral.private import Exchange
 from jax_sbgemm._regions.lower.spectral.roots import reciprocal_root, rough_reciprocal
 from jax_sbgemm._regions.lower.spectral.subteam import (
     Matrix,
@@ -22,8 +22,8 @@ from jax_sbgemm._regions.lower.spectral.subteam import (
     Scaling,
     Subteam,
     in_loop,
-    parts,
 )
+from jax_sbgemm._regions.lower.team import Share
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 # A matrix that needs more gets NaN. LAPACK's Jacobi method allows 30.
@@ -37,10 +37,6 @@ class Rotation(NamedTuple):
 
     def turned(self, x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
         if x.constant == 0 and y.constant == 0:
-            return x, y
-        if self.sine.dtype != x.dtype:  # A real rotation turns each part alone.
-            pairs = zip(*map(self.turned, parts(x), parts(y)), strict=True)
-            x, y = (apply("complex", x.dtype, *each) for each in [*pairs])
             return x, y
         first = (x * self.cosine).minus_product(y, self.sine.conjugated())
         return first, (y * self.cosine).plus_product(x, self.sine)
@@ -61,16 +57,16 @@ Turn = TypeVar("Turn", Rotation, FastRotation)
 
 def tangent(lanes: Subteam, x: Scalar, y: Scalar, g: Scalar, when: Scalar) -> Scalar:
     """Returns that of the smaller rotation that makes [[x, g], [g*, y]] diagonal, or else 0."""
-    return g * tangent_over_g(lanes, x, y, lanes.squares([g]), when)
+    ratio = tangent_over_g(lanes, x, y, lanes.squares([g]))
+    return g * when.select((y < x).select(-ratio, ratio), lanes.number(0))
 
 
-def tangent_over_g(lanes: Subteam, x: Scalar, y: Scalar, square: Scalar, when: Scalar) -> Scalar:
-    """Takes the square of g's absolute value."""
+def tangent_over_g(lanes: Subteam, x: Scalar, y: Scalar, square: Scalar) -> Scalar:
+    """Returns its size, from the square of g's."""
     half = (y - x) * lanes.number(0.5)
     square = square.plus_product(half, half)
     sum_of_sides = abs(half).plus_product(square, reciprocal_root(square, is_exact=False))
-    scale = rough_reciprocal(sum_of_sides)
-    return when.select((y < x).select(-scale, scale), lanes.number(0))
+    return rough_reciprocal(sum_of_sides)
 
 
 def rotation(lanes: Subteam, t: Scalar) -> Rotation:
@@ -84,10 +80,10 @@ def count_own_pairs(n: int, lanes: int) -> int:
     return ceil_divide(ceil_divide(n, 2), lanes)
 
 
-def from_owners(lanes: Subteam, own: Sequence[Turn], n: int) -> list[Turn]:
+def from_owners(lanes: Subteam | Exchange, own: Sequence[Turn], n: int) -> list[Turn]:
     """Gives every lane all of a step's rotations."""
-    fields = (lanes.from_owners(each, n // 2) for each in zip(*own, strict=True))
-    return [type(own[0])(*each) for each in zip(*fields, strict=True)]
+    fields = lanes.from_owners([x for each in own for x in each], n // 2 * 2)
+    return [type(own[0])(*fields[j : j + 2]) for j in range(0, len(fields), 2)]
 
 
 def rotated(row: list[Scalar], rotations: Sequence[Turn]) -> list[Scalar]:
@@ -164,28 +160,29 @@ def fault_of(lanes: Subteam, gave_up: Scalar, scaling: Scaling) -> Scalar:
     return gave_up.select(lanes.number(math.nan), scaling.factor - scaling.factor)
 
 
-def ranks(lanes: Subteam, keys: Sequence[Scalar], fault: Scalar) -> list[Scalar]:
-    """Returns the place of each in a stable, ascending order. All lanes have all the keys."""
-    per_lane, own_ranks = lanes.team.per_lane, []
+def with_fault(x: Scalar, fault: Scalar) -> Scalar:
+    """It also makes a zero positive. Idle rotations may have changed its sign."""
+    return x + fault.converted(x.dtype)
+
+
+def own_ranks(lanes: Subteam, keys: Sequence[Scalar], fault: Scalar) -> list[Scalar]:
+    """Returns the places in a stable, ascending order of the keys that a lane is dealt."""
+    per_lane, ranks = lanes.team.per_lane, []
     keys = [each + fault for each in keys]  # If all are NaN, they keep their places.
     for share in lanes.rows(len(keys)):
-        own, rank = keys[share.at[0]], per_lane(share.at)
-        for nth in np.unique(share.at)[1:]:
-            own = per_lane(share.at == nth).select(keys[nth], own)
+        own, rank = lanes.pick(keys, share), per_lane(share.at)
         for nth, other in enumerate(keys):
             if (nth > share.at).any():
                 rank += (per_lane(nth > share.at) & (other < own)).converted(INDEX)
             if (nth < share.at).any():
                 rank -= (per_lane(nth < share.at) & (own < other)).converted(INDEX)
-        own_ranks.append(rank)
-    places = (divmod(nth, lanes.lanes) for nth in range(len(keys)))
-    return [lanes.take(own_ranks[nth], lane) for nth, lane in places]
+        ranks.append(rank)
+    return ranks
 
 
-def store_sorted(
-    lanes: Subteam, matrix: Matrix, rows: Rows, order: Sequence[Scalar], fault: Scalar
+def store_values(
+    lanes: Subteam, values: Matrix, own: Sequence[Scalar], ranks: Sequence[Scalar], fault: Scalar
 ) -> None:
-    """Adding `fault` also makes a zero positive. Idle rotations may have changed its sign."""
-    for i, row in zip(lanes.rows(len(matrix.places)), rows, strict=True):
-        for each, rank in zip(row, order, strict=True):
-            lanes.write(matrix, i, 0, each + fault.converted(each.dtype), rank)
+    for share, each, rank in zip(lanes.rows(values.places.size), own, ranks, strict=True):
+        row = Share(lanes.team.everywhere(0), share.owned)
+        lanes.write(values, row, 0, with_fault(each, fault), rank)

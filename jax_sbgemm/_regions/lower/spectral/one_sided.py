@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_sbgemm._ir import ceil_divide
 from jax_sbgemm._regions.lower.spectral import jacobi
+from jax_sbgemm._regions.lower.spectral.private import Exchange
 from jax_sbgemm._regions.lower.spectral.roots import (
     approximate_reciprocal,
     reciprocal_root,
@@ -25,6 +26,7 @@ from jax_sbgemm._regions.scalar.code import Scalar, count_words
 
 # Each step may double a column's squared length. Any scaling leaves room for so many steps.
 _HARMLESS_STEPS = 16
+_FEWEST_TO_EXCHANGE = 8  # Of lanes, and of pairs.
 
 
 class Sweep:
@@ -42,6 +44,8 @@ class Sweep:
         self.spare_bits = max(n + 1 - _HARMLESS_STEPS, 0) // 2
         self._paired = paired = 2 * ceil_divide(n // 2, lanes.lanes)
         self._places = [divmod(j, paired) for j in range(n - n % 2)] + [(0, paired)] * (n % 2)
+        is_wide = min(lanes.lanes, n // 2) >= _FEWEST_TO_EXCHANGE
+        self._among = Exchange(lanes, paired // 2, paired) if is_wide else lanes
 
     def run(self, state: Rows) -> Rows:
         lanes, n, ((is_active,), *rows) = self._lanes, self._n, state
@@ -75,12 +79,12 @@ class Sweep:
         own, rows = state[: self._paired + n % 2], state[self._paired + n % 2 :]
         columns, rotations = transposed(rows[: self._count]), []
         products = [[lanes.dot(*columns[j : j + 2])] for j in range(0, n - 1, 2)]
-        for nth, (g,) in enumerate(lanes.totals_for_owners(products)):
+        for nth, (g,) in enumerate(self._among.totals_for_owners(products)):
             pair = slice(2 * nth, 2 * nth + 2)
             rotation, own[pair], squares = self._rotation(is_active, own[pair], g)
             rotations.append(rotation)
             sums = [*map(Scalar.__add__, sums, squares)]
-        rotations = jacobi.from_owners(lanes, rotations, n)
+        rotations = jacobi.from_owners(self._among, rotations, n)
         rows = [jacobi.moved_on(jacobi.rotated(row, rotations)) for row in rows]
         return [sums, *jacobi.moved_among_lanes(lanes, self._places, own), *rows]
 
@@ -93,13 +97,18 @@ class Sweep:
         total = sum(map(abs, (x, y, *parts(g))), self._least)
         scale = approximate_reciprocal(total)
         shrunk = g * scale * rough_reciprocal(of_x * of_y)
-        gram = x * scale, y * scale, _real_dot(lanes, shrunk, g * scale)
+        square = lanes.number(float(self._limits.tiny))  # It keeps `ratio` finite.
+        for pair_of_parts in zip(parts(shrunk), parts(g * scale), strict=True):
+            square = square.plus_product(*pair_of_parts)
+        gram = x * scale, y * scale, square
         floor = lanes.number(64 * float(self._limits.tiny) / self._rounding)
         cosine = gram[2] * approximate_reciprocal(floor + abs(gram[0] * gram[1]))
         rotates = is_active & (cosine > lanes.number(self._rounding))
-        factor = shrunk * jacobi.tangent_over_g(lanes, *gram, rotates)
-        rotation = jacobi.FastRotation(factor * of_x, factor * of_y)
-        fall, growth = _real_dot(lanes, factor, g), _real_dot(lanes, *rotation)
+        # Each step waits for `ratio`, so it is the last factor.
+        signed = rotates.select((gram[1] < gram[0]).select(-shrunk, shrunk), lanes.zero)
+        ratio = jacobi.tangent_over_g(lanes, *gram)
+        rotation = jacobi.FastRotation(signed * of_x * ratio, signed * of_y * ratio)
+        fall, growth = _real_dot(lanes, signed, g) * ratio, _real_dot(lanes, *rotation)
         of_x, of_y = (each.plus_product(each, growth) for each in (of_x, of_y))
         return rotation, [[x - fall, of_x], [y + fall, of_y]], [cosine, growth]
 

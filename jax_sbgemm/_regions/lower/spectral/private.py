@@ -1,100 +1,118 @@
-"""Shared memory that one lane has to itself, with no barriers, and eigenvectors that wait in it."""
+"""Shared memory in which each lane stores only its own entries, and so needs few barriers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, ceil_divide
+from jax_sbgemm._ir import ArrayType, ceil_divide, round_up
 from jax_sbgemm._regions.ir import CHUNK_BYTES
-from jax_sbgemm._regions.lower.spectral.subteam import MOST_WORDS, Rows, Subteam, in_loop
-from jax_sbgemm._regions.lower.team import Store, Team
-from jax_sbgemm._regions.scalar.code import INDEX, Scalar, count_words
+from jax_sbgemm._regions.lower.spectral.subteam import Rows, Subteam, in_loop
+from jax_sbgemm._regions.lower.team import Store
+from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
 
-Change = Callable[[list[Scalar]], list[Scalar]]
+Index = int | np.ndarray  # One for all lanes, or each lane's own.
 
 
 class Private:
     """Holds `count` entries of `width` elements. The lanes' entries are interleaved."""
 
-    def __init__(self, team: Team, count: int, width: int, dtype: np.dtype) -> None:
-        self._team, self._width, self._pitch = team, width, width * team.lanes
-        self._buffer = team.allocate(ArrayType((count * self._pitch,), dtype)).buffer
+    def __init__(
+        self, lanes: Subteam, count: int, width: int, dtype: np.dtype, over: Buffer | None = None
+    ) -> None:
+        self._team, self._lane, self._width = lanes.team, lanes.lane, width
+        self._pitch = width * lanes.team.lanes
+        self.buffer = over or lanes.team.allocate(ArrayType((count * self._pitch,), dtype)).buffer
 
-    def load(self, i: int, part: int, shift: Scalar | None = None) -> Scalar:
-        """`shift` is added to `i` at run time."""
-        return self._team.load(self._buffer, *self._place(i, part, shift))
+    def load(
+        self, i: Index, part: Index, shift: Scalar | None = None, lane: Index | None = None
+    ) -> Scalar:
+        """`shift` is added to `i` at run time. Another `lane` must have stored before a barrier."""
+        address, shift = self._place(i, part, shift)
+        if lane is not None:
+            address += (lane - self._lane) * self._width
+        return self._team.load(self.buffer, address, shift)
 
     def store(
         self, i: int, part: int, x: Scalar, when: Scalar, shift: Scalar | None = None
     ) -> None:
         address, shift = self._place(i, part, shift)
-        self._team.overwrite(Store(self._buffer, address, x, when, shift), when)
+        self._team.overwrite(Store(self.buffer, address, x, when, shift), when)
 
-    def _place(self, i: int, part: int, shift: Scalar | None) -> tuple[np.ndarray, Scalar | None]:
-        address = np.arange(part, self._pitch, self._width, dtype=INDEX) + i * self._pitch
+    def _place(
+        self, i: Index, part: Index, shift: Scalar | None
+    ) -> tuple[np.ndarray, Scalar | None]:
+        address = np.arange(0, self._pitch, self._width, dtype=INDEX) + i * self._pitch + part
         return address, shift and shift * shift.code.constant(self._pitch, INDEX)
 
 
-class Vectors:
-    """A lane's rows of V, which starts as the identity. Loops carry them in registers."""
+class StoredRows:
+    """A square matrix whose rows are dealt out in turn."""
 
     def __init__(self, lanes: Subteam, n: int) -> None:
-        self.first_carried = lanes.identity(n, n)
-
-    def changed(self, carried: Rows, change: Change, first: int) -> Rows:
-        """Changes each row, from column `first` on."""
-        return [*map(change, carried)]
-
-    def changed_in_turn(self, carried: Rows, change: Change) -> Rows:
-        """Changes whole rows, and needs registers for only one at a time."""
-        return self.changed(carried, change, 0)
-
-    def in_registers(self, carried: Rows) -> Rows:
-        return carried
-
-
-class _StoredVectors(Vectors):
-    """They wait in shared memory, so loops carry nothing."""
-
-    def __init__(self, lanes: Subteam, n: int) -> None:
-        self._team, self._n, self._rows = lanes.team, n, ceil_divide(n, lanes.lanes)
+        self._lanes, self._n, self._rows = lanes, n, ceil_divide(n, lanes.lanes)
         self._width = CHUNK_BYTES // lanes.dtype.itemsize
         self._chunks = ceil_divide(n, self._width)  # Of a row.
-        self._memory = Private(lanes.team, self._rows * self._chunks, self._width, lanes.dtype)
-        self.first_carried = []
-        for i, row in enumerate(lanes.identity(n, n)):
-            self._store(i, 0, row)
+        self.memory = Private(lanes, self._rows * self._chunks, self._width, lanes.dtype)
 
-    def changed(self, carried: Rows, change: Change, first: int) -> Rows:
-        start = first - first % self._width  # Whole chunks take the fewest accesses.
-        for i in range(self._rows):
-            row = self._load(i, start)
-            self._store(i, start, row[: first - start] + change(row[first - start :]))
-        return []
+    def store(self, rows: Rows, when: Scalar, shift: Scalar | None = None) -> None:
+        for i, row in enumerate(rows):
+            for j, each in enumerate(row):
+                chunk, part = divmod(j, self._width)
+                self.memory.store(i * self._chunks + chunk, part, each, when, shift)
 
-    def changed_in_turn(self, carried: Rows, change: Change) -> Rows:
-        def step(i: Scalar, _: Rows) -> Rows:
-            shift = i * i.code.constant(self._chunks, INDEX)
-            self._store(0, 0, change(self._load(0, 0, shift)), shift)
+    def load(self, i: Index, j: Index, shift: Scalar | None = None) -> Scalar:
+        nth, lane = divmod(i, self._lanes.lanes)
+        return self.memory.load(nth * self._chunks + j // self._width, j % self._width, shift, lane)
+
+    def own_row(self, nth: int, shift: Scalar | None = None) -> list[Scalar]:
+        i = nth * self._lanes.lanes + self._lanes.lane
+        return [self.load(i, j, shift) for j in range(self._n)]
+
+    def change(self, change: Callable[[list[Scalar]], list[Scalar]]) -> None:
+        """Changes each row, and needs registers for only one at a time."""
+        team = self._lanes.team
+
+        def step(nth: Scalar, _: Rows) -> Rows:
+            shift = nth * team.code.constant(self._chunks, INDEX)
+            self.store([change(self.own_row(0, shift))], team.always, shift)
             return []
 
-        return in_loop(self._team, self._rows, [], step)
-
-    def in_registers(self, carried: Rows) -> Rows:
-        return [self._load(i, 0) for i in range(self._rows)]
-
-    def _load(self, i: int, start: int, shift: Scalar | None = None) -> list[Scalar]:
-        return [self._memory.load(*self._place(i, j), shift) for j in range(start, self._n)]
-
-    def _store(self, i: int, start: int, row: list[Scalar], shift: Scalar | None = None) -> None:
-        for j, each in enumerate(row, start):
-            self._memory.store(*self._place(i, j), each, self._team.always, shift)
-
-    def _place(self, i: int, j: int) -> tuple[int, int]:
-        return i * self._chunks + j // self._width, j % self._width
+        in_loop(team, self._rows, [], step)
 
 
-def new_vectors(lanes: Subteam, n: int) -> Vectors:
-    """They stay in registers if those hold the matrix too."""
-    words = 2 * ceil_divide(n, lanes.lanes) * n * count_words(lanes.dtype)
-    return Vectors(lanes, n) if words <= MOST_WORDS else _StoredVectors(lanes, n)
+class Exchange:
+    """Among many lanes, takes fewer instructions than the subteam's methods of these names.
+
+    The two are called in turns, so the barrier of each lets the other overwrite its entries.
+    """
+
+    def __init__(self, lanes: Subteam, own_terms: int, own_scalars: int) -> None:
+        self._lanes, self._own_terms, chunk = lanes, own_terms, CHUNK_BYTES // lanes.dtype.itemsize
+        # An odd number of chunks keeps the lanes in different banks.
+        width = round_up(own_terms * lanes.lanes, 2 * chunk) + chunk
+        self._terms, self._scalars = (
+            Private(lanes, 1, x, lanes.dtype) for x in (width, own_scalars)
+        )
+
+    def totals_for_owners(self, terms: Rows) -> Rows:
+        lanes, count = self._lanes, self._own_terms
+        padding = [lanes.zero] * (count * lanes.lanes - len(terms))
+        self._publish(self._terms, [each for (each,) in terms] + padding)
+        places = [lanes.lane * count + nth for nth in range(count)]
+        return [
+            [_sum([self._terms.load(0, j, lane=x) for x in range(lanes.lanes)])] for j in places
+        ]
+
+    def from_owners(self, own: Sequence[Scalar], count: int) -> list[Scalar]:
+        self._publish(self._scalars, own)
+        return [self._scalars.load(0, j % len(own), lane=j // len(own)) for j in range(count)]
+
+    def _publish(self, memory: Private, own: Sequence[Scalar]) -> None:
+        for part, each in enumerate(own):
+            memory.store(0, part, each, self._lanes.team.always)
+        self._lanes.code.warp_barrier()
+
+
+def _sum(terms: list[Scalar]) -> Scalar:
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]

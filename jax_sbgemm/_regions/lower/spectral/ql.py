@@ -18,7 +18,7 @@ _ROTATIONS_OF_A_BRANCH = 4
 
 def new_band(lanes: Subteam, n: int) -> Private:
     """Each lane has a copy, to index at run time. Zeros after it let a lane look ahead."""
-    band = Private(lanes.team, n + 2, 2, lanes.real)
+    band = Private(lanes, n + 2, 2, lanes.real)
     for i, part in (n - 1, BESIDE), (n, DIAGONAL), (n, BESIDE), (n + 1, DIAGONAL):
         band.store(i, part, lanes.number(0), lanes.team.always)
     return band

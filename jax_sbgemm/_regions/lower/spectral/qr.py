@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
-from jax_sbgemm._regions.ir import Op
+from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes, round_up
+from jax_sbgemm._regions.ir import CHUNK_BYTES, Op
 from jax_sbgemm._regions.lower.spectral.reflectors import (
     Masks,
     for_columns,
@@ -23,7 +23,7 @@ from jax_sbgemm._regions.lower.spectral.subteam import (
     fewest_lanes,
     transposed,
 )
-from jax_sbgemm._regions.lower.team import Share, Team, Value
+from jax_sbgemm._regions.lower.team import Share, Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import Scalar, count_words
 
 _MOST_INSTRUCTIONS = 3600  # For R and Q together.
@@ -93,9 +93,7 @@ class Householder:
         self._lanes = lanes = Subteam(team, down, dtype, across := total // down)
         self._team, self._a, self._q, self._r, self._lines = team, a, q, r, lanes.rows(m)
         self._when = when or team.always
-        (self._vectors,), (self._taus,) = (
-            Matrix.all_of(team.allocate(ArrayType((rows, min(m, n)), dtype))) for rows in (m, 1)
-        )
+        self._vectors, self._taus = self._room_for_reflectors(m, min(m, n))
         self._groups = groups_of_columns(
             min(m, n),
             lambda k: _length(m - k, n + width - 2 * k, dtype, down, across),
@@ -118,6 +116,15 @@ class Householder:
         team.barrier()
         lanes.write_all(self._q, q, self._when)
         team.barrier()
+
+    def _room_for_reflectors(self, m: int, count: int) -> tuple[Matrix, Matrix]:
+        """A lane's entries of each are neighbours, so that one access moves several."""
+        lanes, own = self._lanes, len(self._lines)
+        pitch = round_up(own * lanes.lanes + 1, CHUNK_BYTES // lanes.dtype.itemsize)
+        room = self._team.allocate(ArrayType((count * pitch,), lanes.dtype))
+        nth, lane = np.divmod(np.arange(m), lanes.lanes)
+        places = numbered((count, pitch)).T
+        return Matrix(room, places[lane * own + nth]), Matrix(room, places[-1:])
 
     def _factor(self, step: Step, state: Rows) -> Rows:
         """Makes a column's reflector. The state has R's diagonal, and then the rows."""

@@ -195,6 +195,37 @@ class Subteam:
         places = (divmod(j, len(own)) for j in range(count))
         return [self.take(own[nth], lane) for lane, nth in places]
 
+    def dealt_totals(self, terms: list[Scalar]) -> list[Scalar]:
+        """Like `totals_for_owners`, for things that are dealt out in turn."""
+        terms = terms + [self.code.constant(0, terms[0].dtype)] * (-len(terms) % self.lanes)
+        by_owner = [[x] for lane in range(self.lanes) for x in terms[lane :: self.lanes]]
+        return column(self.totals_for_owners(by_owner), 0)
+
+    def from_dealt(self, own: Sequence[Scalar], numbers: range) -> list[Scalar]:
+        """Gives every lane these of the scalars that are dealt out in turn."""
+        return [self.take(own[j // self.lanes], j % self.lanes) for j in numbers]
+
+    def pick(self, scalars: Sequence[Scalar], share: Share) -> Scalar:
+        """Returns a lane's own of those that all lanes have."""
+        own = scalars[share.at[0]]
+        for nth in np.unique(share.at)[1:]:
+            own = self.team.per_lane(share.at == nth).select(scalars[nth], own)
+        return own
+
+    def own_columns(self, rows: Rows) -> Rows:
+        """Trades a lane's rows of a square for its columns. Each round swaps one bit of the two."""
+        n, zero = len(rows[0]), self.code.constant(0, rows[0][0].dtype)
+        rows = [row + [zero] * (-n % self.lanes) for row in rows]
+        for bit in (1 << x for x in range(self.lanes.bit_length() - 1)):
+            is_upper = self.team.per_lane(self.lane & bit != 0)
+            for row in rows:
+                for j in (j for j in range(len(row)) if not j & bit):
+                    x, y = row[j], row[j + bit]
+                    taken = self.take(is_upper.select(x, y), self.lane ^ bit)
+                    row[j], row[j + bit] = is_upper.select(taken, x), is_upper.select(y, taken)
+        firsts = range(0, n, self.lanes)
+        return [[rows[i // self.lanes][j + i % self.lanes] for i in range(n)] for j in firsts]
+
     def any(self, condition: Scalar) -> Scalar:
         return over_lanes(self.team, self.lanes, condition, Scalar.__or__)
 
@@ -225,7 +256,7 @@ class Subteam:
     def dot(self, xs: Sequence[Scalar], ys: Sequence[Scalar]) -> Scalar:
         """Returns one lane's part of x^H y."""
         pairs = [(x.conjugated(), y) for x, y in zip(xs, ys, strict=True) if y.constant != 0]
-        total = pairs[0][0] * pairs[0][1] if pairs else self.zero
+        total = times(*pairs[0]) if pairs else self.zero
         for x, y in pairs[1:]:
             total = total.plus_product(x, y)
         return total
@@ -245,6 +276,11 @@ def _in_turn(lane: np.ndarray, lanes: int, count: int) -> list[Share]:
 def larger(x: Scalar, y: Scalar) -> Scalar:
     """It is quicker than a maximum that heeds NaN and the sign of a zero."""
     return (y > x).select(y, x)
+
+
+def times(x: Scalar, y: Scalar) -> Scalar:
+    """With FMAs, a complex product takes four instructions, for six."""
+    return x.code.constant(0, x.dtype).plus_product(x, y) if dtypes.is_complex(y.dtype) else x * y
 
 
 def parts(entry: Scalar) -> list[Scalar]:

@@ -75,27 +75,39 @@ def _decompose(lanes: Subteam, a: Matrix, values: Matrix, *vectors: Matrix) -> N
     state = [[team.always], *rows, *(lanes.identity(n, n) if vectors else ())]
     gave_up, rows = jacobi.converged(lanes, state, sweep.run, jacobi.usual_sweeps(n, lanes.dtype))
     fault = jacobi.fault_of(lanes, gave_up, scaling)
-    squares = [lanes.total(lanes.squares(column(rows[:count], j))) for j in range(n)]
-    order = jacobi.ranks(lanes, [-each for each in squares], fault)
-    lengths = [lanes.code.apply(Opcode.SQRT, lanes.real, each) for each in squares]
+    own = lanes.dealt_totals([lanes.squares(column(rows[:count], j)) for j in range(n)])
+    squares = lanes.from_dealt(own, range(n))
+    ranks = jacobi.own_ranks(lanes, [-each for each in squares], fault)
+    lengths = [lanes.code.apply(Opcode.SQRT, lanes.real, each) for each in own]
     team.barrier()
-    jacobi.store_sorted(lanes, values, [[each * inverse for each in lengths]], order, fault)
+    jacobi.store_values(lanes, values, [each * inverse for each in lengths], ranks, fault)
     if vectors:
         u, v = vectors
-        units = transposed([*map(_over, transposed(rows[:count]), lengths)])
+        order, *scales = (
+            lanes.from_dealt(each, range(n))
+            for each in [ranks, *transposed(map(_inverse, lengths))]
+        )
+        units = [[*map(times_reciprocal, row, *scales)] for row in rows[:count]]
         is_thin = u.places.shape == (m, n)
         (thin,) = [u] if is_thin else Matrix.all_of(team.allocate(ArrayType((m, n), lanes.dtype)))
-        jacobi.store_sorted(lanes, thin, units, order, fault)
+        _store_sorted(lanes, thin, units, order, fault)
         _complete(lanes, thin, u, sweep.has_lost_a_direction(squares) if is_thin else team.always)
         conjugates = [[each.conjugated() for each in row] for row in rows[count:]]
-        jacobi.store_sorted(lanes, v, conjugates, order, fault)
+        _store_sorted(lanes, v, conjugates, order, fault)
     team.barrier()
 
 
-def _over(entries: Sequence[Scalar], length: Scalar) -> list[Scalar]:
-    """Zeros stay zeros."""
-    scale = reciprocal(length.equals(0).select(length.code.constant(1, length.dtype), length))
-    return [times_reciprocal(each, *scale) for each in entries]
+def _store_sorted(
+    lanes: Subteam, matrix: Matrix, rows: Rows, order: Sequence[Scalar], fault: Scalar
+) -> None:
+    for i, row in zip(lanes.rows(len(matrix.places)), rows, strict=True):
+        for each, rank in zip(row, order, strict=True):
+            lanes.write(matrix, i, 0, jacobi.with_fault(each, fault), rank)
+
+
+def _inverse(length: Scalar) -> tuple[Scalar, Scalar]:
+    """A column of zeros stays so."""
+    return reciprocal(length.equals(0).select(length.code.constant(1, length.dtype), length))
 
 
 def _complete(lanes: Subteam, columns: Matrix, u: Matrix, when: Scalar) -> None:
