@@ -89,3 +89,12 @@ def test_a_quotient_by_a_constant_is_that_of_a_division(dtype):
         is_tiny = (exact != 0) & (abs(exact) < np.finfo(dtype).tiny * 2.0**20)
         assert_identical(result[~is_tiny], exact[~is_tiny])
         np.testing.assert_array_max_ulp(result[is_tiny], exact[is_tiny], 1)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_real_constant_divides_each_part_of_a_complex_number(dtype):
+    x, divisors = oracle.random((500, 1), dtype), [2, 3, -0.1]
+    results = run(lambda x: [x / each for each in divisors], x, any_start=True, holds=["div"])
+    for result, divisor in zip(results, np.array(divisors, x.real.dtype), strict=True):
+        assert_identical(result.real, x.real / divisor)
+        assert_identical(result.imag, x.imag / divisor)

@@ -28,6 +28,7 @@ _REGISTERS_THAT_FIT = 280
 TOLERABLE_REGISTERS = 450  # Some spills are better than a cut.
 _AT_FLOOR = 1.04  # An estimate, over the memory floor.
 LARGE_BATCH = 1 << 20
+_BUSY_SMS = 3 / 4  # Blocks are smaller if they would keep a lesser share busy.
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
 _SHARE_OF_PARTS = 1 / 32
 
@@ -154,12 +155,13 @@ def draft(
     prefetches: bool = False,
 ) -> Draft:
     """Lowers the region, and picks the size of block that is estimated fastest."""
-    drafts = list[Draft]()
+    drafts, threads = list[Draft](), [x for x in threads if x >= lanes]
+    threads[1:] = (x for x in threads[1:] if problems * lanes / x > gpu.sm_count * _BUSY_SMS)
     for most_kept in _amounts_to_keep(region, lanes):
         style = Style(most_kept, is_compact, mma_sums.most_padding(gpu), prefetches)
         program, work = _written(_without_strides(region), lanes, style)
         work, lives = cost.with_strides(work, region), allocation.lives_of_buffers(program)
-        for count in (x for x in threads if x >= lanes):
+        for count in threads:
             offsets, size = allocation.place(program, lives, count // lanes)
             plan = RegionPlan(region, lanes, count, size, work)
             drafts.append(Draft(plan, program, offsets, is_compact, problems))

@@ -31,17 +31,19 @@ def reciprocal(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def over_constant(x: Scalar, y: Scalar) -> Scalar | None:
-    """Returns the real x / y in two instructions, if y alone is a constant, of a moderate size."""
-    divisor = y.constant
-    if x.constant is not None or divisor is None or not 2.0**-60 < abs(divisor) < 2.0**60:
+    """Returns x / y in two instructions a part, if y alone is a real constant of moderate size."""
+    if x.constant is not None or y.constant is None or y.constant.imag:
         return None
-    exact, high = 1 / Fraction(divisor), x.dtype.type(1 / divisor)
+    if not 2.0**-60 < abs(divisor := y.constant.real) < 2.0**60:
+        return None
+    real = np.finfo(x.dtype).dtype
+    exact, high = 1 / Fraction(divisor), real.type(1 / divisor)
     if abs(Fraction(high.item())) > abs(exact):  # So that `low` has the same sign.
-        high = np.nextafter(high, x.dtype.type(0))
+        high = np.nextafter(high, real.type(0))
     low, constant = float(exact - Fraction(high.item())), x.code.constant
     if not low:
-        return x * constant(high, x.dtype)
-    return times_reciprocal(x, constant(high, x.dtype), constant(low, x.dtype))
+        return x * constant(high, real)
+    return times_reciprocal(x, constant(high, real), constant(low, real))
 
 
 def times_reciprocal(x: Scalar, high: Scalar, low: Scalar) -> Scalar:

@@ -60,7 +60,7 @@ def apply(name: str, dtype: np.dtype, *operands: Scalar) -> Scalar:
     if opcode not in _ON_BITS:
         operands = tuple(map(widened, operands))
     wide = _F32 if dtypes.is_half(dtype) else dtype
-    if opcode is Opcode.DIV and wide.kind == "f" and (quotient := over_constant(*operands)):
+    if opcode is Opcode.DIV and wide.kind in "fc" and (quotient := over_constant(*operands)):
         return quotient.converted(dtype)
     return operands[0].code.apply(opcode, wide, *operands).converted(dtype)
 
