@@ -11,8 +11,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_native STABLE_ABI FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS
-  ffi_src/axes.cc ffi_src/cublas_handler.cc ffi_src/geam_handler.cc ffi_src/kernel_handler.cc
-  ffi_src/libraries.cc ffi_src/module.cc)
+  ffi_src/axes.cc ffi_src/cpu_handler.cc ffi_src/cublas_handler.cc ffi_src/geam_handler.cc
+  ffi_src/kernel_handler.cc ffi_src/libraries.cc ffi_src/module.cc)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")

@@ -20,6 +20,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmKernelExecute);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmCublasInitialize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmCublasExecute);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmGeamExecute);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(SbgemmCpuExecute);
 
 inline void Expect(bool holds, const char* otherwise) {
   if (!holds) throw std::runtime_error(std::string("malformed call: ") + otherwise);
@@ -56,6 +57,26 @@ inline std::vector<ffi::AnyBuffer> Buffers(ffi::RemainingArgs operands) {
     auto operand = operands.get<ffi::AnyBuffer>(index);
     Expect(operand.has_value(), "an operand is not an array");
     buffers.push_back(*operand);
+  }
+  return buffers;
+}
+
+// `overwritten` may give each result an operand that it can lie exactly over, or -1.
+inline std::vector<ffi::AnyBuffer> AllBuffers(ffi::RemainingArgs operands,
+                                              ffi::RemainingRets results,
+                                              ffi::Span<const int64_t> overwritten) {
+  std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto found = results.get<ffi::AnyBuffer>(index);
+    Expect(found.has_value(), "a result is not an array");
+    const ffi::AnyBuffer& result = **found;
+    for (size_t other = 0; other < buffers.size(); ++other) {
+      bool may = index < overwritten.size() && overwritten[index] == static_cast<int64_t>(other);
+      if (!may || result.untyped_data() != buffers[other].untyped_data()) {
+        ExpectApart(result, buffers[other]);
+      }
+    }
+    buffers.push_back(result);
   }
   return buffers;
 }

@@ -102,25 +102,6 @@ ffi::Span<const int64_t> OptionalNumbers(const ffi::Dictionary& attributes, std:
   return attributes.contains(name) ? Attribute<Numbers>(attributes, name) : Numbers();
 }
 
-// `overwritten` may give each result an operand that it can lie exactly over, or -1.
-std::vector<ffi::AnyBuffer> AllBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                       ffi::Span<const int64_t> overwritten) {
-  std::vector<ffi::AnyBuffer> buffers = Buffers(operands);
-  for (size_t index = 0; index < results.size(); ++index) {
-    auto found = results.get<ffi::AnyBuffer>(index);
-    Expect(found.has_value(), "a result is not an array");
-    const ffi::AnyBuffer& result = **found;
-    for (size_t other = 0; other < buffers.size(); ++other) {
-      bool may = index < overwritten.size() && overwritten[index] == static_cast<int64_t>(other);
-      if (!may || result.untyped_data() != buffers[other].untyped_data()) {
-        ExpectApart(result, buffers[other]);
-      }
-    }
-    buffers.push_back(result);
-  }
-  return buffers;
-}
-
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       ffi::Dictionary attributes) {
   return ReportErrors([&] {

@@ -34,7 +34,9 @@ def read():
 
 
 def estimate(row, costs):
-    work, block = (kind(*(row[x] for x in kind._fields)) for kind in (cost.Work, cost.Blocks))
+    work, block = (
+        kind(*(row[x] for x in kind._fields if x in row)) for kind in (cost.Work, cost.Blocks)
+    )
     gpu = replace(H100, bandwidth=row["bandwidth"])
     return cost.seconds(work, block, row["problems"], row["moved"], gpu, costs)
 

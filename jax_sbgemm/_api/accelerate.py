@@ -30,7 +30,7 @@ def accelerate(
     Args:
         f: Any callable. The result has its attributes, and its methods accelerated. If it is a
             pytree, such as an Equinox module, or can be pickled, so is or can the result.
-        regions: Whether, on a GPU, a small-matrix expression may run as one kernel, with its
+        regions: Whether a small-matrix expression may run as one kernel, with its
             factorizations and solves. If not, only products are planned, one by one.
 
     Example:

@@ -8,7 +8,7 @@ import jax
 from jax_sbgemm._api.arguments.tracing import on_arrays
 from jax_sbgemm._api.explanation.page import Findings, Plans
 from jax_sbgemm._api.explanation.walk import Walk, spans_devices
-from jax_sbgemm._compat import backends, jaxprs, tags
+from jax_sbgemm._compat import backends, jaxprs, platforms, tags
 from jax_sbgemm._ir import Device, Formula
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._jaxprs.dataflow import Place
@@ -60,8 +60,9 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., P
 
         is_accelerated = any(map(tags.is_tagged, jaxprs.all_equations(jaxpr)))
         walk = Walk(device_of, device, spread)
-        entries = walk.entries(jaxpr, Place.PROGRAM)
-        return Plans.of(Findings(entries, is_accelerated, bool(device.gpu), walk.obstacles))
+        with platforms.planning_for(device.platform):
+            entries = walk.entries(jaxpr, Place.PROGRAM)
+        return Plans.of(Findings(entries, is_accelerated, bool(device.processor), walk.obstacles))
 
     return plans
 

@@ -8,12 +8,12 @@ def register_handlers() -> None:
     """Lets XLA run this library's native calls in an executable that another process compiled.
 
     Call it before `jax.experimental.serialize_executable.deserialize_and_load`. Nothing else
-    needs it, since lowering a product does the same. It starts JAX's backends, warns of a route
-    that a broken installation loses, and does nothing more without an NVIDIA GPU.
+    needs it, since lowering a product does the same. It starts JAX's backends, and warns of a
+    route that a broken installation loses.
 
     Example:
         >>> import jax_sbgemm as sb
         >>> sb.register_handlers()
     """
-    if backends.cuda_devices():
-        machine.warn_of_losses("auto", machine.describe("cuda"))
+    for platform in ("cpu", "cuda")[: 1 + bool(backends.cuda_devices())]:
+        machine.warn_of_losses("auto", machine.describe(platform))

@@ -51,7 +51,7 @@ def _expression(numpy: Any, f: Any, p: Any) -> Any:
 
 
 def _race_expression(moved_bytes: int) -> tuple[Any, ...]:
-    """On a GPU it runs as one region."""
+    """It runs as one region."""
     size, dtype = 4, np.dtype(np.float32)
     batch = moved_bytes // (3 * size**2 * dtype.itemsize)
     f, p = (cases.random((batch, size, size), dtype, seed) for seed in (0, 1))

@@ -14,8 +14,10 @@ from jax_sbgemm import __version__, _cache
 from jax_sbgemm._api.gemm import gemm
 from jax_sbgemm._cli import reference
 from jax_sbgemm._compat import backends
+from jax_sbgemm._cpu import llvm
+from jax_sbgemm._cpu import runtime as cpu_runtime
 from jax_sbgemm._cuda import driver, runtime
-from jax_sbgemm._cuda.libraries import CudaError, Missing
+from jax_sbgemm._extension import Missing, NativeError, native_module
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._routes import machine
 from jax_sbgemm._routes.choice import ROUTES
@@ -30,6 +32,7 @@ def run() -> int:
         "jax-sbgemm": lambda: __version__,
         "JAX": _jax,
         "native module": _native_module,
+        "CPU": _cpu,
         "driver": lambda: f"supports CUDA {driver.version()}",
         "GPU": _gpu,
         "cuBLAS": lambda: "{1} at {0}".format(*runtime.cublas()),
@@ -58,8 +61,13 @@ def _jax() -> str:
 
 
 def _native_module() -> str:
-    major, minor = runtime.native_module().ffi_version
+    major, minor = native_module().ffi_version
     return f"built on FFI headers {major}.{minor}"
+
+
+def _cpu() -> str:
+    cpu = cpu_runtime.prepare()
+    return f"{cpu.name}, with vectors of {8 * cpu.vector_bytes} bits, by LLVM {llvm.version()}"
 
 
 def _gpu() -> str:
@@ -86,7 +94,8 @@ def _kernel_cache() -> str:
 
 
 def _route(route: Any) -> str:
-    if route in NATIVE_ROUTES:
+    platform = backends.default_platform()
+    if route in NATIVE_ROUTES and (route, platform) != ("kernel", "cpu"):
         runtime.gpu()
         runtime.prepare(route)
     a, b, c = np.random.default_rng(0).standard_normal((3, 100, 5, 5), np.float32)
@@ -95,8 +104,8 @@ def _route(route: Any) -> str:
         result = gemm(a, b, c, route=route, **options)
     except NotImplementedError as refusal:
         # A refusal that is no loss means a GPU too old for the route.
-        lost = dict(machine.describe("cuda").unavailable).get(route)
-        raise (CudaError(lost) if lost else Missing(str(refusal))) from None
+        lost = dict(machine.describe(platform).unavailable).get(route)
+        raise (NativeError(lost) if lost else Missing(str(refusal))) from None
     if not reference.agrees(result, a, b, c, **options):
         raise ArithmeticError("its result differs from NumPy's; please report this")
     return "agrees with NumPy"

@@ -7,6 +7,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jax_sbgemm._compat import platforms
 from jax_sbgemm._compat.spmd import is_unreduced
 from jax_sbgemm._compat.tags import REGIONS_TAG, TAG
 from jax_sbgemm._compat.versions import private
@@ -57,7 +58,7 @@ def called(equation: Any) -> Any:
     return body(equation)
 
 
-def what_runs_on_cuda(equation: Any) -> tuple[Any, Sequence[Any]]:
+def what_runs(equation: Any) -> tuple[Any, Sequence[Any]]:
     """The closed jaxpr and the arguments of a call, a linear solve or a switch on the platform.
 
     The jaxpr is None for any other equation.
@@ -68,14 +69,15 @@ def what_runs_on_cuda(equation: Any) -> tuple[Any, Sequence[Any]]:
         own = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
         return params["jaxprs"].solve, own + operands[sum(lengths) :]
     if equation.primitive is jax.lax.cond_p and params.get("branches_platforms"):
-        nth = index_of_cuda(params["branches_platforms"])
+        nth = index_of_platform(params["branches_platforms"])
         return None if nth is None else params["branches"][nth], operands[1:]
     return called(equation), operands
 
 
-def index_of_cuda(platforms: Sequence[Sequence[str] | None]) -> int | None:
+def index_of_platform(cases: Sequence[Sequence[str] | None]) -> int | None:
     """Picks a case of a switch on the platform. None stands for the default, which is last."""
-    return next((nth for nth, own in enumerate(platforms) if own is None or "cuda" in own), None)
+    fitting = (nth for nth, own in enumerate(cases) if own is None or platforms.planned() in own)
+    return next(fitting, None)
 
 
 def checkpointed(equation: Any) -> Any:

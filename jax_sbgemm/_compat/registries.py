@@ -8,6 +8,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 
+from jax_sbgemm._compat import platforms
 from jax_sbgemm._compat.versions import private
 
 
@@ -19,9 +20,9 @@ def check_for_nan(primitive: core.Primitive) -> None:
 
 
 def function_behind(primitive: core.Primitive) -> Callable[..., Any] | None:
-    """What JAX traces to lower it for CUDA, if that is all its rule does. It returns a sequence."""
+    """What JAX traces to lower it, if that is all its rule does. It returns a sequence."""
     by_platform = private("jax._src.interpreters.mlir", "_platform_specific_lowerings", None)
-    if by_platform is None or primitive in by_platform.get("cuda", ()):
+    if by_platform is None or primitive in by_platform.get(platforms.planned(), ()):
         return None
     entry = private("jax._src.interpreters.mlir", "_lowerings", {}).get(primitive)
     rule = getattr(entry, "rule", None)

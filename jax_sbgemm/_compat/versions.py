@@ -11,7 +11,7 @@ import jax
 # `True` waits until lowering.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
-# From here, XLA on a CPU makes a fused loop of a small real dot, f32 included.
+# From here, XLA on a CPU makes a good loop of a small real dot.
 CPU_LOOPS_OVER_DOTS = jax.__version_info__ >= (0, 12, 2)
 # In these, XLA on a CPU may update an array in place by a loop that reads other elements of it.
 CPU_OVERWRITES_INPUTS = (0, 11, 1) <= jax.__version_info__ < (0, 12, 2)

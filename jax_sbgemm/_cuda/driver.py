@@ -3,6 +3,7 @@
 import ctypes
 
 from jax_sbgemm._cuda import libraries
+from jax_sbgemm._extension import Missing, NativeError
 from jax_sbgemm._ir import Gpu
 
 _ATTRIBUTES = {
@@ -24,17 +25,17 @@ _COPY_EFFICIENCY = 0.913
 def _query(function: str, *arguments: int) -> int:
     try:
         driver = libraries.open_library(libraries.DRIVER)
-    except libraries.Missing:
-        raise libraries.Missing(
+    except Missing:
+        raise Missing(
             f"{libraries.DRIVER} was not found; if there is an NVIDIA GPU, install its driver"
         ) from None
     value = ctypes.c_int()
     status = libraries.entry_point(driver, "cuInit")(0)
     status = status or libraries.entry_point(driver, function)(ctypes.byref(value), *arguments)
     if status == _NO_DEVICE:
-        raise libraries.Missing("the driver sees no GPU")
+        raise Missing("the driver sees no GPU")
     if status:
-        raise libraries.CudaError(f"the driver's {function} failed with CUDA error {status}")
+        raise NativeError(f"the driver's {function} failed with CUDA error {status}")
     return value.value
 
 

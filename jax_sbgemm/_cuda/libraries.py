@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jax_sbgemm._extension import Missing, NativeError
+
 DRIVER = "libcuda.so.1"
 INSTALL_CUDA = (
     "run `pip install '.[cuda13]'` in the checkout, or `'.[cuda12]'` for a driver older than 580 "
@@ -15,14 +17,6 @@ INSTALL_CUDA = (
 
 # Where NVIDIA's wheels put a library under `nvidia/`: by component for CUDA 12, by version since.
 _CUDA_12_FOLDERS = {"cublas": "cublas", "nvrtc": "cuda_nvrtc"}
-
-
-class CudaError(RuntimeError):
-    """A CUDA library is missing or does not work."""
-
-
-class Missing(CudaError):
-    """Something is not installed, as against broken."""
 
 
 def load(name: str, majors: Sequence[int]) -> ctypes.CDLL:
@@ -49,7 +43,7 @@ def open_library(path: str) -> ctypes.CDLL:
         return ctypes.CDLL(path)
     except OSError as error:
         missing = str(error).startswith(f"{path}: cannot open shared object file")
-        raise (Missing if missing else CudaError)(f"cannot load {error}") from None
+        raise (Missing if missing else NativeError)(f"cannot load {error}") from None
 
 
 def _wheel_files(name: str, major: int) -> Iterator[str]:
@@ -69,7 +63,7 @@ def entry_point(library: ctypes.CDLL, name: str) -> Any:
     try:
         return library[name]
     except AttributeError as error:
-        raise CudaError(f"{error}; reinstall the library") from None
+        raise NativeError(f"{error}; reinstall the library") from None
 
 
 def file_of(library: ctypes.CDLL, symbol: str) -> Path:

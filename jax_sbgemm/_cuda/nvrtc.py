@@ -5,6 +5,7 @@ import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 
 from jax_sbgemm._cuda import libraries
+from jax_sbgemm._extension import Missing, NativeError
 
 
 class Nvrtc:
@@ -17,7 +18,7 @@ class Nvrtc:
         # From 12.9 it may answer from the driver's cache, and then logs nothing about spills.
         self._own_options = ["--no-cache"] if (major.value, minor.value) >= (12, 9) else []
         # Some NVRTC wheels cannot find this sibling of theirs unless it is already loaded.
-        with contextlib.suppress(libraries.Missing):
+        with contextlib.suppress(Missing):
             libraries.open_library(str(self.file.with_name(f"libnvrtc-builtins.so.{self.version}")))
 
     @property
@@ -37,8 +38,8 @@ class Nvrtc:
             with _locale_kept():
                 self._call("nvrtcCompileProgram", program, len(options), _strings(options))
             return self._output(program, kind), self._log(program)
-        except libraries.CudaError as error:
-            raise libraries.CudaError(f"{error}\n{self._log(program)}") from None
+        except NativeError as error:
+            raise NativeError(f"{error}\n{self._log(program)}") from None
         finally:
             self._call("nvrtcDestroyProgram", ctypes.byref(program))
 
@@ -56,7 +57,7 @@ class Nvrtc:
         if status := libraries.entry_point(self._library, name)(*arguments):
             describe = libraries.entry_point(self._library, "nvrtcGetErrorString")
             describe.restype = ctypes.c_char_p
-            raise libraries.CudaError(f"{name} failed with {describe(status).decode()}")
+            raise NativeError(f"{name} failed with {describe(status).decode()}")
 
 
 @contextlib.contextmanager

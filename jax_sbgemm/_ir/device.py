@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 
 class Rates(NamedTuple):
@@ -50,6 +50,28 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Cpu:
+    """As LLVM names it."""
+
+    triple: str
+    name: str
+    features: str
+    bandwidth: ClassVar[float] = 3e10  # Of one core from the shared cache, in bytes per second.
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        has = self.features.split(",").__contains__
+        return 64 if has("+avx512bw") else 32 if has("+avx2") else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.vector_bytes == 32 else 32
+
+
+Processor = Gpu | Cpu
+
+
+@dataclass(frozen=True)
 class Partition:
     """What lowering can see of how the compiler will split a product over devices."""
 
@@ -66,8 +88,16 @@ class Device:
     unavailable: tuple[tuple[str, str], ...] = ()
     partition: Partition | None = None  # None on one device, as within shard_map.
     alone: bool = False  # Whether the program is known not to be split, on any route.
-    loops_over_dots: bool = False  # Whether XLA makes a fused loop of a small real dot, on a CPU.
+    cpu: Cpu | None = None  # Only if our kernels can run on it.
     stacks_result: bool = False  # Whether the result goes only into a scan's stacked output.
+
+    @classmethod
+    def of(cls, processor: Processor) -> "Device":
+        return cls("cpu", cpu=processor) if isinstance(processor, Cpu) else cls("cuda", processor)
+
+    @property
+    def processor(self) -> Processor | None:
+        return self.gpu or self.cpu
 
 
 # The GPUs that can be planned for by name. Apart from sm_90, these are data-sheet figures.

@@ -1,6 +1,7 @@
 """Inlines the calls that only wrap a jaxpr, as XLA will, so that a product sees its neighbours."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, sources, tags
+from jax_sbgemm._compat import jaxprs, platforms, sources, tags
 from jax_sbgemm._primitive import gemm_p
 
 # Nested calls can hold exponentially many equations, so a longer body stays a call.
@@ -27,14 +28,14 @@ class Flattener:
     def __init__(self, open_equation: Callable[[core.JaxprEqn], Opened | None]) -> None:
         self._open = open_equation
         # None stands for the jaxpr itself, which as a value would keep its own entry alive.
-        self._flattened = weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr | None]()
+        self._by_platform = defaultdict[str, Any](weakref.WeakKeyDictionary)
 
     def flatten(self, jaxpr: core.Jaxpr) -> core.Jaxpr:
         """With its calls inlined, to any depth."""
-        if jaxpr not in self._flattened:
+        if jaxpr not in (flattened := self._by_platform[platforms.planned()]):
             bodies = [*map(self.inlined, jaxpr.eqns)]
-            self._flattened[jaxpr] = self._inline(jaxpr, bodies) if any(bodies) else None
-        return self._flattened[jaxpr] or jaxpr
+            flattened[jaxpr] = self._inline(jaxpr, bodies) if any(bodies) else None
+        return flattened[jaxpr] or jaxpr
 
     def inlined(self, equation: core.JaxprEqn) -> Opened | None:
         opened = self._open(equation)

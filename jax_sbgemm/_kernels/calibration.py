@@ -1,9 +1,9 @@
-"""Every fitted or hand-set rate, all from an H100. Other GPUs scale them by their peak rates."""
+"""Every fitted or hand-set rate. A GPU's are an H100's, which others scale by their peak rates."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jax_sbgemm._ir.device import KNOWN_GPUS
+from jax_sbgemm._ir.device import KNOWN_GPUS, Cpu, Processor
 
 H100 = KNOWN_GPUS["sm_90"]
 
@@ -151,3 +151,38 @@ FUSED_TRAFFIC, LIBRARY_TRAFFIC = 1.15, 1.04
 SOLVER_TRAFFIC = 2, 5  # For one matrix, and for a batch of them.
 XLA_OVER_FUSED = 1.2
 L2_OVER_MEMORY, L2_BYTES = 1.7, 50e6  # The first is in bandwidth.
+
+# One core of a CPU. LAPACK's times are in seconds: for each matrix, and for each of its elements.
+CPU_CLOCK, CPU_CALL = 3e9, 4e-7
+CPU_ELEMENT = 5  # Cycles to move a vector of one element between an array and scratch memory.
+# XLA's products: the cycles for each matrix, and the 32-bit multiply-adds in a cycle.
+CPU_LOOP, CPU_OLDER_LOOP, CPU_LIBRARY, CPU_COMPLEX_LIBRARY = (0, 8), (0, 2), (100, 16), (350, 16)
+CPU_NARROW_ROW = 20  # Cycles for each row of one large product with a short sum, in an older XLA.
+LAPACK = {
+    "cholesky": (4e-8, 3e-9),
+    "lu": (5e-8, 6e-9),
+    "triangular_solve": (5e-8, 1.5e-9),
+    "eigh": (2e-7, 7e-8),
+    "svd": (8e-7, 1e-7),
+    "qr": (2e-7, 2.5e-8),
+    **dict.fromkeys(("geqrf", "householder_product"), (1e-7, 1.2e-8)),
+    **dict.fromkeys(("eig", "schur"), (1e-6, 2e-7)),
+}
+
+
+class Overheads(NamedTuple):
+    """What a stock program spends on other things than its work."""
+
+    launch: float
+    wait: float
+    fastest_step: float
+    slowest_step: float
+    cache_bytes: float
+    cache_speedup: float
+
+
+def overheads(processor: Processor) -> Overheads:
+    if isinstance(processor, Cpu):
+        return Overheads(3e-8, 5e-8, 1e-8, 0, 1e6, 1)
+    steps = FASTEST_SCAN_STEP, SLOWEST_SCAN_STEP
+    return Overheads(HOST_LAUNCH, HOST_WAIT, *steps, L2_BYTES, L2_OVER_MEMORY)

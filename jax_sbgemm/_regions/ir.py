@@ -124,6 +124,10 @@ class Access(NamedTuple):
         starts = start, step, *(each.stride for each in problem)
         return math.gcd(CHUNK_BYTES // self.type.dtype.itemsize, self.size, self.total, *starts)
 
+    def flat_shape(self, rows: int) -> tuple[int, ...]:
+        """A handler sees a row for each problem, or a flat array if a batch axis is lacking."""
+        return (self.total * self.slices,) if self.total else (rows, self.size * self.slices)
+
     def moved_bytes(self, problems: int) -> int:
         count = self.total if self.total and not self.is_sliced else self.size * problems
         return count * self.slices * self.type.dtype.itemsize

@@ -142,6 +142,7 @@ OPS: dict[str, Record] = {
         },
         terms=_terms_of_product,
     ),
+    "geam": Record(product.lower_geam),
     "cholesky": _factorization(cholesky.lower_cholesky),
     "lu": _factorization(lu.lower_lu),
     "triangular_solve": _factorization(

@@ -1,6 +1,7 @@
 """The equation that stands for a region. It is made while lowering, so nothing transforms it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_sbgemm._compat import spmd
-from jax_sbgemm._ir import Device, Gpu
-from jax_sbgemm._regions.cuda.plan import RegionPlan
+from jax_sbgemm._ir import Device, Processor
+from jax_sbgemm._regions.targets import Plan
 from jax_sbgemm._routes.aliasing import guard_overwritten, guard_result
 
 region_p = core.Primitive("sbgemm_region")
@@ -27,23 +28,23 @@ class Storage(NamedTuple):
 
 def compute(
     *operands: jax.Array,
-    plan: RegionPlan,
+    plan: Plan,
     problems: int,
-    gpu: Gpu,
+    processor: Processor,
     avals: Sequence[Any],
     storage: Storage,
 ) -> list[jax.Array]:
     overwritten = {nth: operands[nth] for nth, _ in storage.aliases}
     overwritten = overwritten and guard_overwritten(overwritten)
     guarded = [overwritten.get(nth, x) for nth, x in enumerate(operands)]
-    results = list(plan.call(guarded, problems, gpu, storage.aliases))
+    results = list(plan.call(guarded, problems, processor, storage.aliases))
     first_sum = len(plan.region.outputs)
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
     # The guard comes last. Else a fusion may get one buffer in both shapes, take it for two, and
     # overwrite the one while it still reads the other.
     shaped = (lax.reshape(x, aval.shape) for x, aval in zip(results, avals, strict=True))
     return [
-        guard_result(each, Device("cuda", gpu, stacks_result=nth in storage.stacked))
+        guard_result(each, replace(Device.of(processor), stacks_result=nth in storage.stacked))
         for nth, each in enumerate(shaped)
     ]
 

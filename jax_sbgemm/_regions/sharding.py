@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jax_sbgemm import _cache
 from jax_sbgemm._compat import spmd
-from jax_sbgemm._ir import Device, Formula, Gpu, Operand, Term, without
+from jax_sbgemm._ir import Device, Formula, Operand, Processor, Term, without
 from jax_sbgemm._ir.formula import alphabet
 from jax_sbgemm._primitive.sharding import per_shard
 from jax_sbgemm._primitive.sharding.all_reduce import all_reduce
@@ -26,10 +26,10 @@ from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.primitive import region_p
 
 
-def takes(avals: Sequence[Any], placements: Sequence[Placement], gpu: Gpu) -> bool:
+def takes(avals: Sequence[Any], placements: Sequence[Placement], processor: Processor) -> bool:
     """Says whether a region with these operands and results can be split as they are."""
     arrays = _labelled(avals, placements)
-    partition = partitioned(Device("cuda", gpu), arrays).partition
+    partition = partitioned(Device.of(processor), arrays).partition
     return bool(
         partition and not partition.obstacle and not without(partition.split, arrays.labels)
     )
@@ -43,7 +43,11 @@ def lower(
     arrays = _labelled([*ctx.avals_in, *ctx.avals_out], placements).with_types()
     teams, count = spmd.device_teams(ctx.module_context), len(operands)
     key = _cache.key(
-        arrays.operands, params["plan"].stub, params["gpu"], teams.tolist(), _cache.source_digest()
+        arrays.operands,
+        params["plan"].stub,
+        params["processor"],
+        teams.tolist(),
+        _cache.source_digest(),
     )
     partition = functools.partial(
         _partition, arrays, teams, ctx.module_context.platforms[0], params

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, tags
-from jax_sbgemm._ir import Device, Gpu
+from jax_sbgemm._compat import jaxprs, platforms, tags
+from jax_sbgemm._ir import Device, Processor
 from jax_sbgemm._jaxprs.dataflow import Place
 from jax_sbgemm._jaxprs.flattening import flatten, has_products
 from jax_sbgemm._jaxprs.simplifying.simplifier import simplify
@@ -76,7 +76,7 @@ class Pipeline:
         if (count := len(flatten(jaxpr).eqns)) > MOST_EQUATIONS:
             reason = f"a function has {count:,} operations, and the limit is {MOST_EQUATIONS:,}"
             return replace(decisions, obstacle=reason)
-        with _rare_collections():
+        with _rare_collections(), platforms.planning_for(self._target.platform):
             for run in self._simplify, self._ragged, self._regions, self._products, self._loops:
                 decisions = run(decisions)
         return decisions
@@ -99,7 +99,8 @@ class Pipeline:
     def _regions(self, decisions: Decisions) -> Decisions:
         if not (search := self._search(given := decisions.jaxpr)):
             return decisions
-        jaxpr, regions, refusals = finding.with_regions(given, decisions.place, search)
+        with platforms.planning_for(self._target.device().platform):
+            jaxpr, regions, refusals = finding.with_regions(given, decisions.place, search)
         has_calls = decisions.has_calls or jaxpr is not given
         return replace(
             decisions, jaxpr=jaxpr, regions=regions, refusals=refusals, has_calls=has_calls
@@ -120,8 +121,11 @@ class Pipeline:
         def in_loop(body: core.Jaxpr) -> list[Found]:
             return [*self.plan(body, Place.LOOP).regions.values()]
 
-        gpu = finding.may_have_regions(jaxpr) and finding.usable_gpu(self._target.device())
-        return Search(gpu, self._target.is_split, self._broken, in_loop) if gpu else None
+        target = self._target
+        processor = finding.may_have_regions(jaxpr) and finding.usable_processor(target.device())
+        if not processor:
+            return None
+        return Search(processor, target.is_split, self._broken, in_loop)
 
 
 @contextlib.contextmanager
@@ -135,8 +139,8 @@ def _rare_collections() -> Iterator[None]:
         yield
 
 
-def plan_for(gpu: Gpu, program: core.Jaxpr) -> Decisions:
-    """Plans a whole program for one GPU, which need not be present."""
-    device = Device("cuda", gpu)
-    target = Target("cuda", False, lambda: device, lambda *_: device)
+def plan_for(processor: Processor, program: core.Jaxpr) -> Decisions:
+    """Plans a whole program for one processor, which need not be present."""
+    device = Device.of(processor)
+    target = Target(device.platform, False, lambda: device, lambda *_: device)
     return Pipeline(target).plan(program, Place.PROGRAM)

@@ -5,6 +5,7 @@ other. A dot that the planner leaves to XLA is not touched, and neither are its 
 """
 
 import functools
+import os
 import weakref
 from collections.abc import MutableMapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jax_sbgemm._compat import jaxprs, spmd, tags
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir import ArrayType, Device, Formula
 from jax_sbgemm._jaxprs import faults
 from jax_sbgemm._jaxprs.dataflow import Place, without_dead_equations
@@ -61,12 +62,12 @@ class Rerouter:
         if not self._compile_ragged(decisions):
             self._pipeline.avoid(set())
             decisions = self._pipeline.plan(jaxpr, place)
-        with ThreadPoolExecutor(1) as thread:
-            # A fault here recurs in that region's rehearsal.
-            if stubs := [each.plan.stub for each in decisions.all_regions()]:
-                thread.submit(compile_all, stubs, self._device().gpu)  # type: ignore[arg-type]
+        plans = {each.plan.stub: each.plan for each in decisions.all_regions()}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for plan in plans.values():  # A fault here recurs in that region's rehearsal.
+                pool.submit(plan.compile, self._device().processor)
             rewritten = self._with_products(decisions)
-            if stubs and decisions.loops:  # Meanwhile their products get their kernels too.
+            if plans and decisions.loops:  # Meanwhile their products get their kernels too.
                 rewritten = rewrite_loops(rewritten, self._reroute)
         calls = (each for each in decisions.jaxpr.eqns if id(each.params) in decisions.regions)
         if failed := {each.params["plan"].stub for each in calls if not _can_lower(each)}:
@@ -76,7 +77,8 @@ class Rerouter:
 
     def _device(self) -> Device:
         describe = machine.for_export if spmd.is_export(self._module) else machine.describe
-        return describe(self._platform)
+        machine.warn_of_losses("auto", device := describe(self._platform))
+        return device
 
     def _device_of(self, _: core.JaxprEqn, formula: Formula) -> Device:
         avals = [operand.value.aval for operand in formula.operands]
@@ -95,8 +97,8 @@ class Rerouter:
             compile_all(
                 [x for each in formulas for x in ragged_kernel.stubs(each, device.gpu)], device.gpu
             )
-        except CudaError as error:
-            machine.lose("kernel", error)
+        except NativeError as error:
+            machine.lose(self._platform, "kernel", error)
             return False
         for each in decisions.ragged:
             ragged.rehearse(each, device)

@@ -1,4 +1,4 @@
-"""Whether another route should take the place of a plain dot on a GPU.
+"""Whether another route should take the place of a plain dot.
 
 XLA cannot fuse across a native call. So an array that XLA's own dot would have computed, or used
 up, on the fly must be written out and read again, and the native route has to win that back.
@@ -24,9 +24,10 @@ def why_it_stays(
     """Empty if `choice` should replace the dot. `written_out` has each such array's bytes."""
     if choice.lead < LEAST_LEAD:
         return f"{choice.route} would gain too little to replace the dot"
-    if choice.seconds is None:
-        return ""
     is_loop = fused is Fuses.ANYTHING
+    if choice.seconds is None:
+        is_fused = is_loop and written_out and choice.route == "kernel" and not gpu
+        return _would_write_out(choice) if is_fused else ""
     if choice.route not in NATIVE_ROUTES:
         return "XLA makes multiplies and a sum of it by itself" if is_loop else ""
     if not is_loop and not written_out:
@@ -35,9 +36,11 @@ def why_it_stays(
     ours = choice.seconds + sum(estimates.round_trip_seconds(each, gpu) for each in written_out)
     if least_dot_seconds(formula, gpu, is_loop) >= LEAST_LEAD * ours:
         return ""
-    if written_out:
-        return f"XLA fuses it with neighbours that {choice.route} would have to write out"
-    return "XLA's own loop may be as fast"
+    return _would_write_out(choice) if written_out else "XLA's own loop may be as fast"
+
+
+def _would_write_out(choice: Choice) -> str:
+    return f"XLA fuses it with neighbours that {choice.route} would have to write out"
 
 
 def is_brief_step(dots: Sequence[Formula], gpu: Gpu) -> bool:

@@ -23,9 +23,9 @@ def guard_result(result: jax.Array, device: Device) -> jax.Array:
     return result if device.stacks_result else lax.optimization_barrier(result)
 
 
-def guard_loop(result: jax.Array, device: Device, always: bool = False) -> jax.Array:
+def guard_loop(result: jax.Array, device: Device) -> jax.Array:
     """On a CPU, keeps XLA from running a loop and an update in place as one, if it would."""
-    is_exposed = device.platform == "cpu" and (always or versions.CPU_OVERWRITES_INPUTS)
+    is_exposed = device.platform == "cpu" and versions.CPU_OVERWRITES_INPUTS
     return lax.optimization_barrier(result) if is_exposed else result
 
 

@@ -51,9 +51,9 @@ def choose(formula: Formula, device: Device) -> Choice:
     if formula.is_geam:
         reason = "XLA can fuse it with its neighbours"
         return _choice(suitable[-1], reason, objections, "it would do the same")
-    if device.platform != "cuda" and "fused" in suitable:
-        reason = "XLA's own product is slow at sums this short"
-        return _choice("fused", reason, objections, reason)
+    if device.cpu and "kernel" in suitable:
+        reason = "XLA's own product is slow for a batch of such small matrices"
+        return _choice("kernel", reason, objections, reason)
     if len(suitable) < 2:
         return _choice("xla", "no other route suits", objections, "")
     return _fastest(suitable, orient(formula), device, objections)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir import Device, Formula, Operand
 from jax_sbgemm._routes import elementwise, kernel, machine
 from jax_sbgemm._routes.aliasing import guard_loop
@@ -27,9 +27,9 @@ def compute_all(formulas: Sequence[Formula], device: Device, route: str = "") ->
     machine.warn_of_losses(first.route, device)
     try:
         return kernel.apply_together(formulas, device) if others else [_apply(route, first, device)]
-    except CudaError as error:
+    except NativeError as error:
         # Some faults of a compiler show only once it is asked to compile.
-        machine.lose(route, error)
+        machine.lose(device.platform, route, error)
         unavailable = (*device.unavailable, (route, str(error)))
         return compute_all(formulas, replace(device, unavailable=unavailable))
 
@@ -41,10 +41,7 @@ def _apply(route: str, formula: Formula, device: Device) -> jax.Array:
         return ROUTES[route].apply(formula, device)
     if not formula.has_product:
         return guard_loop(elementwise.apply_without_product(formula), device)
-    # A CPU would fuse a chain of products, and compute each element of one again for every use in
-    # the next. So a result that `auto` fuses is written out, as a dot's would be.
-    always = (formula.route, route) == ("auto", "fused")
-    return guard_loop(ROUTES[route].apply(formula, device), device, always)
+    return guard_loop(ROUTES[route].apply(formula, device), device)
 
 
 def _copied_out(operand: Operand) -> Operand:

@@ -9,7 +9,7 @@ from jax_sbgemm import _kernels
 from jax_sbgemm._ir import Device, Formula, Gpu
 from jax_sbgemm._kernels.calibration import KERNEL_CALL
 from jax_sbgemm._kernels.plan import Plan
-from jax_sbgemm._routes import estimates, partition
+from jax_sbgemm._routes import estimates, on_cpu, partition
 from jax_sbgemm._routes.aliasing import guard_result
 from jax_sbgemm._routes.route import Route, native_refusal
 
@@ -22,6 +22,8 @@ def best_plan(formulas: Sequence[Formula], gpu: Gpu) -> Plan | None:
 
 
 def apply_together(formulas: Sequence[Formula], device: Device) -> list[jax.Array]:
+    if device.cpu:
+        return [guard_result(on_cpu.apply(each, device.cpu), device) for each in formulas]
     assert device.gpu
     plan = best_plan([formula.with_types() for formula in formulas], device.gpu)
     results = _kernels.family_of(formulas).run(plan, formulas, device.gpu)
@@ -34,10 +36,10 @@ def seconds(formulas: Sequence[Formula], gpu: Gpu) -> float:
 
 
 def _refusal(formula: Formula, device: Device) -> str:
-    if reason := native_refusal("kernel", formula, device):
+    if reason := native_refusal("kernel", formula, device, takes_cpu=True):
         return reason
-    gpu = device.gpu
-    assert gpu
+    if not (gpu := device.gpu):
+        return on_cpu.refusal(formula)
     if gpu.capability < OLDEST_CAPABILITY:
         return f"it needs sm_{OLDEST_CAPABILITY} or later, and the GPU is sm_{gpu.capability}"
     return _kernels.family_of([formula]).refusal([formula], gpu) if formula.has_work else ""
@@ -46,6 +48,8 @@ def _refusal(formula: Formula, device: Device) -> str:
 def _objection(formula: Formula, device: Device) -> str:
     if reason := partition.objection(formula, device):
         return reason
+    if device.cpu:
+        return on_cpu.objection(formula, device.cpu)
     gpu = device.gpu
     assert gpu
     # A weighted sum stays with the kernel, as a library would need its factors copied.

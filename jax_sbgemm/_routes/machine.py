@@ -1,29 +1,32 @@
 """Describes this machine to the planner, and remembers the routes that it has lost."""
 
+import collections
 import warnings
 
-from jax_sbgemm._compat import versions
+from jax_sbgemm._cpu import runtime as cpu_runtime
 from jax_sbgemm._cuda import runtime
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir import Device
 from jax_sbgemm._routes.route import NATIVE_ROUTES
 
-_lost: dict[str, str] = {}
+_lost = collections.defaultdict[str, dict[str, str]](dict)  # By platform, and then by route.
 _warned: set[str] = set()
 
 
 def describe(platform: str) -> Device:
-    if platform != "cuda":
-        return Device(platform, loops_over_dots=platform == "cpu" and versions.CPU_LOOPS_OVER_DOTS)
-    gpu = None
-    for route in NATIVE_ROUTES:
-        if route not in _lost:
-            try:
-                gpu = runtime.gpu()
-                runtime.prepare(route)
-            except CudaError as error:
-                lose(route, error)
-    return Device(platform, gpu, tuple(_lost.items()))
+    gpu, cpu, lost = None, None, _lost[platform]
+    if platform == "cpu" and not lost:
+        try:
+            cpu = cpu_runtime.prepare()
+        except NativeError as error:
+            lose(platform, "kernel", error)
+    for route in (each for each in NATIVE_ROUTES if platform == "cuda" and each not in lost):
+        try:
+            gpu = runtime.gpu()
+            runtime.prepare(route)
+        except NativeError as error:
+            lose(platform, route, error)
+    return Device(platform, gpu, tuple(lost.items()), cpu=cpu)
 
 
 def for_export(platform: str) -> Device:
@@ -31,17 +34,18 @@ def for_export(platform: str) -> Device:
     return Device(platform, unavailable=tuple((route, reason) for route in NATIVE_ROUTES))
 
 
-def lose(route: str, error: CudaError) -> None:
-    _lost[route] = str(error)
+def lose(platform: str, route: str, error: NativeError) -> None:
+    _lost[platform][route] = str(error)
 
 
 def warn_of_losses(route: str, device: Device) -> None:
     """Once for each cause. A route asked for by name raises instead."""
     if route != "auto":
         return
-    for cause in sorted({cause for _, cause in _lost.items() & device.unavailable} - _warned):
+    lost = _lost[device.platform]
+    for cause in sorted({cause for _, cause in lost.items() & device.unavailable} - _warned):
         _warned.add(cause)
-        routes = " and ".join(repr(each) for each in _lost if _lost[each] == cause)
+        routes = " and ".join(repr(each) for each in lost if lost[each] == cause)
         warnings.warn(
             f"jax_sbgemm goes on without route {routes}, and may be slower: {cause}. "
             "`sbgemm doctor` says more.",

@@ -11,7 +11,7 @@ _LONGEST_UNSPLIT_SIDE = 64
 
 def objection(formula: Formula, device: Device) -> str:
     """To either native route. Empty if there is none."""
-    if device.platform != "cuda":
+    if device.platform != "cuda" and not device.cpu:
         return f"the platform is {device.platform}"
     if (partition := device.partition) is None:
         return ""

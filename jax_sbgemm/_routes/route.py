@@ -30,9 +30,10 @@ def only_xla_can(formula: Formula) -> str:
     return ""
 
 
-def native_refusal(route: str, formula: Formula, device: Device) -> str:
+def native_refusal(route: str, formula: Formula, device: Device, takes_cpu: bool = False) -> str:
     if reason := dict(device.unavailable).get(route):
         return reason
-    if device.gpu is None:
-        return f"it needs an NVIDIA GPU, and the platform is {device.platform}"
+    if not (device.processor if takes_cpu else device.gpu):
+        needed = "an NVIDIA GPU" + " or a CPU" * takes_cpu
+        return f"it needs {needed}, and the platform is {device.platform}"
     return "it needs known shapes" if formula.is_symbolic else only_xla_can(formula)

@@ -117,9 +117,8 @@ def test_strict_promotion_allows_what_has_one_dtype():
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("named", ["kernel", "cublas"])
-def test_a_native_route_refuses_the_cpu_when_lowered(named, fresh_caches):
-    traced = jax.jit(lambda: sb.gemm(A, B, route=named)).trace()
+def test_cublas_refuses_the_cpu_when_lowered(fresh_caches):
+    traced = jax.jit(lambda: sb.gemm(A, B, route="cublas")).trace()
     with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU, and the platform is cpu"):
         traced.lower()
 

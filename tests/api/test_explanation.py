@@ -53,7 +53,7 @@ def test_a_long_program_takes_one_page_and_keeps_every_plan():
     [
         (lambda f: f, 3, "sm_90", "it is not under accelerate"),
         (lambda f: sb.accelerate(f, regions=False), 3, "sm_90", "regions are off for it"),
-        (sb.accelerate, 3, "cpu", "regions need an NVIDIA GPU"),
+        (sb.accelerate, 65, "cpu", "regions take matrices of up to 64x64"),
         (sb.accelerate, 65, "sm_90", "regions take matrices of up to 64x64"),
     ],
 )

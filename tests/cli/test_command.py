@@ -50,7 +50,7 @@ def test_doctor_passes_with_or_without_a_gpu(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert all(name in output for name in ("JAX", "driver", "cuBLAS", "NVRTC", "kernel cache"))
-    assert output.count("agrees with NumPy") == (2 if "sees no NVIDIA GPU" in output else 4)
+    assert output.count("agrees with NumPy") == (3 if "sees no NVIDIA GPU" in output else 4)
 
 
 def test_bench_writes_every_contender(tmp_path, capsys):

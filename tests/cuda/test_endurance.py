@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -33,7 +34,7 @@ def test_eight_threads_get_the_single_threaded_bits(native, fresh_caches, monkey
     """They start cold, so they also plan, compile and load at once."""
     monkeypatch.setenv("SBGEMM_CACHE_DIR", str(tmp_path))
     if HAS_GPU:
-        monkeypatch.setattr(machine, "_lost", {})
+        monkeypatch.setattr(machine, "_lost", defaultdict(dict))
         runtime.prepare.cache_clear(), compiler.compiled.cache_clear()
     else:
         emulate, one_at_a_time = compiler.compiled, threading.Lock()

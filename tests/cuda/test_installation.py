@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from reader import ROOT
 import jax_sbgemm as sb
 from jax_sbgemm._cli.main import main
 from jax_sbgemm._compat import backends, versions
+from jax_sbgemm._cpu import runtime as cpu_runtime
 from jax_sbgemm._cuda import libraries, runtime
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._kernels import compiler
@@ -52,11 +54,17 @@ def test_the_native_module_links_no_cuda_library():
 @pytest.fixture
 def gpu_machine(emulator, monkeypatch, fresh_caches):
     """The real `runtime` and `machine`, on a machine whose driver and cuBLAS are stand-ins."""
-    cached = (runtime.prepare, runtime.native_module, runtime.nvrtc, compiler.compiled)
+    cached = (
+        cpu_runtime.prepare,
+        runtime.prepare,
+        runtime.native_module,
+        runtime.nvrtc,
+        compiler.compiled,
+    )
     monkeypatch.setattr(libraries, "DRIVER", str(emulator.stand_ins))
     monkeypatch.setattr(runtime, "cublas", lambda: (emulator.stand_ins, "0"))
     monkeypatch.setattr(runtime, "gpu", lambda: KNOWN_GPUS["sm_90"])
-    monkeypatch.setattr(machine, "_lost", {})
+    monkeypatch.setattr(machine, "_lost", defaultdict(dict))
     monkeypatch.setattr(machine, "_warned", set())
     for function in cached:
         function.cache_clear()
@@ -212,7 +220,7 @@ def test_register_handlers_registers_every_target(gpu_machine, monkeypatch):
     targets = []
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda name, *_, **__: targets.append(name))
     sb.register_handlers()
-    assert not targets
+    assert targets == [cpu_runtime.TARGET]
     monkeypatch.setattr(backends, "cuda_devices", lambda: ["a GPU"])
     sb.register_handlers()
-    assert targets == [runtime.KERNEL_TARGET, runtime.CUBLAS_TARGET, runtime.GEAM_TARGET]
+    assert targets[1:] == [runtime.KERNEL_TARGET, runtime.CUBLAS_TARGET, runtime.GEAM_TARGET]

@@ -49,7 +49,9 @@ def test_compiling_leaves_the_locale_alone(major):
 
 
 LOAD = """
-import ctypes, os, runpy, sys
+import ctypes, os, runpy, sys, types
+errors = types.SimpleNamespace(Missing=LookupError, NativeError=RuntimeError)
+sys.modules |= {"jax_sbgemm": errors, "jax_sbgemm._extension": errors}
 libraries = runpy.run_path(sys.argv[1])
 for file in sys.argv[3:]:
     ctypes.CDLL(file)

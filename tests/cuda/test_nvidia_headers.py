@@ -163,7 +163,7 @@ def test_calls_through_ctypes(false_claims, monkeypatch):
         monkeypatch.setattr(libraries, loader, lambda *_: Path("library"))
     driver.version(), driver.describe_gpu(0), runtime.cublas()
     for option in ("pass", "fail"):
-        with contextlib.suppress(libraries.CudaError):
+        with contextlib.suppress(libraries.NativeError):
             Nvrtc([13]).compile("", {"header": ""}, [option])
 
     source = "".join(file.read_text() for file in PACKAGE.rglob("*.py"))

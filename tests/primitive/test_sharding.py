@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ from oracle import assert_gemm, operands, random
 
 import jax_sbgemm as sb
 from jax_sbgemm._compat import spmd
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir.device import KNOWN_GPUS, Device
 from jax_sbgemm._kernels import compiler
 from jax_sbgemm._primitive.sharding import per_shard
@@ -58,12 +59,12 @@ native_routes = pytest.mark.parametrize("route", NATIVE_ROUTES, indirect=True)
 @pytest.fixture
 def posing_as_gpu(native, monkeypatch, fresh_caches):
     """Lets `auto` take the emulated routes."""
-    monkeypatch.setattr(machine, "_lost", {})
+    monkeypatch.setattr(machine, "_lost", defaultdict(dict))
     monkeypatch.setattr(machine, "_warned", set())
     monkeypatch.setattr(
         machine,
         "describe",
-        lambda _: Device("cuda", KNOWN_GPUS["sm_90"], (*machine._lost.items(),)),
+        lambda _: Device("cuda", KNOWN_GPUS["sm_90"], (*machine._lost["cuda"].items(),)),
     )
 
 
@@ -378,7 +379,7 @@ def test_an_ignored_c_still_shards_the_result():
 @emulated
 def test_auto_goes_on_if_a_shard_does_not_compile(posing_as_gpu, monkeypatch):
     def fail(*_):
-        raise CudaError("NVRTC broke")
+        raise NativeError("NVRTC broke")
 
     monkeypatch.setattr(compiler, "compiled", fail)
     a, b = operands("int32", 16, 16, 16, a_batch=(2000,), b_batch=(2000,))

@@ -19,6 +19,7 @@ ROOMS = [
     "_primitive",
     "_routes",
     "_kernels",
+    "_cpu",
     "_cuda",
     "_ir",
     "_compat",
@@ -39,10 +40,14 @@ def test_there_are_no_other_rooms():
 @pytest.mark.parametrize("room", ROOMS)
 def test_a_room_imports_only_those_below(room):
     imported = [parts for file in (PACKAGE / room).rglob("*.py") for parts in imports(file)]
-    allowed = {*ROOMS[ROOMS.index(room) :], "_cache", "__version__"} if room != "_ir" else {room}
+    allowed = (
+        {*ROOMS[ROOMS.index(room) :], "_cache", "_extension", "__version__"}
+        if room != "_ir"
+        else {room}
+    )
     assert {room} <= {parts[1] for parts in imported if parts[0] == "jax_sbgemm"} <= allowed
     of_jax = [parts for parts in imported if parts[0] == "jax"]
-    assert bool(of_jax) == (room != "_ir")
+    assert bool(of_jax) == (room not in ("_ir", "_cpu", "_cuda"))
     assert any("_src" in parts for parts in of_jax) == (room == "_compat")
 
 

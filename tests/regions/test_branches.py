@@ -23,7 +23,7 @@ def count_skips(f, lanes):
     with region_forcing.forced(lanes) as regions:
         assert_close(jax.jit(sb.accelerate(f))(a, CASES), on_cpu(f, a, CASES), 1e-9)
     (found,) = regions
-    return found.plan.stub.count("synchronize_block_or")
+    return found.plan.stub.count("any_in_block")
 
 
 @pytest.mark.parametrize("lanes", [1, 4])

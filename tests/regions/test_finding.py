@@ -16,8 +16,8 @@ from region_forcing import assert_close, on_cpu, run
 
 import jax_sbgemm as sb
 from benchmarks.calibration import fit_regions
-from jax_sbgemm._cuda.libraries import CudaError
 from jax_sbgemm._cuda.runtime import KERNEL_TARGET
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._kernels import compiler
 from jax_sbgemm._kernels.calibration import REGION
@@ -86,7 +86,7 @@ def test_a_whole_expression_is_one_region(f, shapes):
     [
         (jnp.linalg.inv, [(LARGE, 3, 3)], {"regions": False}),
         (sb.accelerate(jnp.linalg.inv, regions=False), [(LARGE, 3, 3)], {}),
-        (jnp.linalg.inv, [(LARGE, 3, 3)], {"target": "cpu"}),
+        (jnp.linalg.eigh, [(LARGE, 32, 32)], {"target": "cpu"}),
         (jnp.linalg.cholesky, [(LARGE, 65, 65)], {}),
         (jnp.linalg.inv, [(0, 3, 3)], {}),
         (lambda a, b: a @ b + a, [(LARGE, 8, 8)] * 2, {}),
@@ -318,7 +318,7 @@ def test_a_result_has_its_own_shape_before_its_barrier(planned_for_gpu):
 
 def test_a_region_that_fails_to_compile_costs_a_warning(planned_for_gpu, monkeypatch):
     def fail(*_):
-        raise CudaError("out of ink")
+        raise NativeError("out of ink")
 
     monkeypatch.setattr(compiler, "compiled", fail)
     a = oracle.random((300, 2, 2), "float64")

@@ -224,9 +224,10 @@ def test_a_reader_outside_the_function_is_left_alone(unbuilt_kernel):
 
 @pytest.mark.no_gpu
 def test_a_batch_sum_does_not_cost_the_product_its_route():
-    """On the CPU, a long sum goes to XLA, and a tiny complex product is fused by every JAX."""
-    f = sb.accelerate(lambda a: (a @ a).sum(0))
-    assert [plan.route for plan in sb.explain(f)(random((1000, 3, 3), "complex64"))] == ["fused"]
+    """On the CPU, the kernel takes no long sum beside a batch."""
+    f = sb.accelerate(lambda a: (a @ a).sum(0), regions=False)
+    plans = sb.explain(f, "cpu")(random((1000, 2, 3, 3), "complex64"))
+    assert [plan.route for plan in plans] == ["kernel"]
 
 
 STEPS = [

@@ -275,10 +275,10 @@ def test_a_call_that_asks_for_more_than_its_body_stays_a_call(fused):
 
 
 @pytest.mark.no_gpu
-def test_on_a_cpu_each_product_of_a_chain_is_computed_once():
+def test_on_a_cpu_a_chain_of_products_is_one_call():
     x = jax.ShapeDtypeStruct((1000, 3, 3), "complex64")
     lowered = text(sb.accelerate(lambda a: a @ a @ a @ a), x)
-    assert (lowered.count("dot_general"), lowered.count("optimization_barrier")) == (0, 3)
+    assert (lowered.count("dot_general"), lowered.count("custom_call")) == (0, 1)
 
 
 def nested(depth, f):

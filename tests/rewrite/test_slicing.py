@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 
 import gpu_compiler as compiling
 import jax
@@ -16,7 +17,7 @@ from oracle import random
 from variants import Variant
 
 import jax_sbgemm as sb
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._kernels import compiler
 from jax_sbgemm._routes import machine
 
@@ -118,10 +119,10 @@ def test_an_export_has_plain_slices(planned_for_gpu):
 
 def test_another_route_takes_them_if_the_kernel_fails_to_compile(planned_for_gpu, monkeypatch):
     def fail(*_):
-        raise CudaError("out of ink")
+        raise NativeError("out of ink")
 
     monkeypatch.setattr(compiler, "compiled", fail)
-    monkeypatch.setattr(machine, "_lost", {})
+    monkeypatch.setattr(machine, "_lost", defaultdict(dict))
     monkeypatch.setattr(machine, "_warned", set())
     f, x = IN_PLACE["second axis, which does not"], np.int16(integers(300, 64, 16, 16))
     with pytest.warns(RuntimeWarning, match="without route 'kernel'.*out of ink"):

@@ -17,7 +17,7 @@ from jax_sbgemm._compat import versions
 from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._kernels.engines import DoubleEngine
 from jax_sbgemm._kernels.product.search import candidates
-from jax_sbgemm._routes.choice import ROUTES
+from jax_sbgemm._routes.choice import ROUTES, choose
 
 
 def types(dtype, *shapes):
@@ -45,8 +45,8 @@ def route_of_case(text, target="sm_90"):
         ("float32", (10, 3, 3), "sm_90", "xla"),
         ("float32", (10, 8, 8), "sm_90", "fused"),
         ("bool", (10**6, 3, 3), "sm_90", "xla"),
-        ("complex64", (10**6, 3, 3), "cpu", "fused"),
-        ("int8", (10**6, 3, 3), "cpu", "xla"),
+        ("complex64", (10**6, 3, 3), "cpu", "kernel"),
+        ("int8", (1, 3, 3), "cpu", "xla"),
         ("float32", (100, 64, 64), "cpu", "xla"),
     ],
 )
@@ -135,11 +135,19 @@ def test_a_large_problem_never_has_its_long_sums_fused():
 
 
 @pytest.mark.parametrize("xla_loops", [True, False])
-def test_a_cpu_fuses_tiny_complex_matrices_and_nothing_large(xla_loops, monkeypatch):
+def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(xla_loops, monkeypatch):
     monkeypatch.setattr(versions, "CPU_LOOPS_OVER_DOTS", xla_loops)
-    fused = ["c64:3", "c64:8", "c128:3", *["f32:3", "f32:4", "f64:3", "i32:4"] * (not xla_loops)]
-    for case in {*fused, "f32:3", "f32:8", "f32:32", "c64:32", "i64:4", "c64:8:sharedB"}:
-        assert route_of_case(f"{case}:batch=10000", "cpu") == ("fused" if case in fused else "xla")
+    choose.cache_clear()
+    ours = [
+        "c64:3",
+        "c64:8",
+        "c128:3",
+        "bf16:4:axpy",
+        *["f32:4", "f64:5", "i32:4"] * (not xla_loops),
+    ]
+    for case in {*ours, "f32:4", "f32:64", "c64:32", "f32:16x1x16", "f32:16:sharedB"}:
+        assert route_of_case(f"{case}:batch=10000", "cpu") == ("kernel" if case in ours else "xla")
+    choose.cache_clear()
 
 
 def test_every_live_product_is_listed_after_vmap_and_grad():
@@ -176,7 +184,7 @@ def test_the_table_says_what_why_and_why_not():
 
 
 def test_the_default_target_is_the_device_at_hand():
-    arguments = types("int32", (10**6, 16, 16), (10**6, 16, 16))
+    arguments = types("int32", (10**4, 64, 64), (10**4, 64, 64))
     expected = "kernel" if jax.default_backend() == "gpu" else "xla"
     assert routes(sb.gemm, *arguments, target=None) == [expected]
 
@@ -187,7 +195,7 @@ def test_bad_use():
     with pytest.raises(TypeError, match="explain takes a function"):
         sb.explain(np.ones(2))
     with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU"):
-        routes(sb.gemm, np.ones(2), np.ones(2), target="cpu", route="kernel")
+        routes(sb.gemm, np.ones(2), np.ones(2), target="cpu", route="cublas")
 
 
 @settings(max_examples=60)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jax_sbgemm as sb
-from jax_sbgemm._regions import checks
+from jax_sbgemm._ir import Cpu
+from jax_sbgemm._regions import checks, targets
 from jax_sbgemm._regions.cuda import cost, search
 from jax_sbgemm._regions.cuda.plan import draft
 from jax_sbgemm._regions.form import alternative, choice, finding, starts
@@ -43,6 +44,8 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False):
         return count(region, program)
 
     def best_plan(region, gpu, problems):
+        if isinstance(gpu, Cpu):
+            return targets.best_plan(region, gpu, problems)
         with contextlib.suppress(TooLong):
             style = {"is_compact": compact, "prefetches": prefetches}
             own = lanes and draft(region, lanes, gpu, **style).finished(gpu)

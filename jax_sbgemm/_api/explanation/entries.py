@@ -12,13 +12,13 @@ from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs, sources, tags
 from jax_sbgemm._compat.sources import Source
-from jax_sbgemm._ir import ArrayType, Formula, Gpu, Operand, dtypes
+from jax_sbgemm._ir import ArrayType, Cpu, Formula, Operand, Processor, dtypes
 from jax_sbgemm._ir.ragged import GROUPS, ROWS
 from jax_sbgemm._jaxprs import baseline
 from jax_sbgemm._jaxprs.baseline import Cost
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
 from jax_sbgemm._jaxprs.dots import formula_of, is_product, types
-from jax_sbgemm._kernels.calibration import HOST_LAUNCH
+from jax_sbgemm._kernels.calibration import overheads
 from jax_sbgemm._primitive import ragged
 from jax_sbgemm._regions.form.choice import Found
 from jax_sbgemm._regions.ops import is_heavy
@@ -53,13 +53,13 @@ class Entry:
     runs: int = 1  # In the scans around it.
     is_in_while: bool = False
 
-    def within(self, equation: Any, loop: Row | None) -> "Entry":
+    def within(self, equation: Any, loop: Row | None, processor: Processor) -> "Entry":
         """Returns it as seen from outside an equation. A loop stands for the fused work in it."""
         row = self.row._replace(source=self.row.source.within(sources.source_of(equation)))
         entry = replace(self, is_in_while=self.is_in_while or equation.primitive is lax.while_p)
         steps = baseline.count_steps(equation)
         if loop and self.is_fused:
-            cost = baseline.of_fused_steps(self.cost.times(self.runs), equation)
+            cost = baseline.of_fused_steps(self.cost.times(self.runs), equation, processor)
             return Entry(loop, cost, cost, 0, is_left=True, is_in_while=entry.is_in_while)
         return replace(entry, row=row, runs=self.runs * steps)
 
@@ -75,17 +75,17 @@ def merged(entries: Iterable[Entry]) -> list[Entry]:
     return planned + [replace(each, runs=count) for each, count in runs.items()]
 
 
-def of_product(equation: Any, formula: Formula, choice: Choice, gpu: Gpu) -> Entry:
+def of_product(equation: Any, formula: Formula, choice: Choice, processor: Processor) -> Entry:
     plain = formula.with_slices_copied()
     what = f"{_shapes(formula)}\nprecision {formula.precision}"
-    entry = _entry(equation, what, choice, (*plain.operands, plain.result), gpu)
+    entry = _entry(equation, what, choice, (*plain.operands, plain.result), processor)
     if formula.is_symbolic or not formula.is_product or not tags.is_tagged(equation):
         return entry
-    stock = baseline.dot_cost(plain, gpu)
+    stock = baseline.dot_cost(plain, processor)
     return replace(entry, stock=max(stock, entry.cost))
 
 
-def of_ragged(equation: Any, choice: Choice, gpu: Gpu) -> Entry:
+def of_ragged(equation: Any, choice: Choice, processor: Processor) -> Entry:
     formula = ragged.formula_of(equation)
     arrays = formula.a, formula.b, formula.result
     a, b, result = (
@@ -96,19 +96,23 @@ def of_ragged(equation: Any, choice: Choice, gpu: Gpu) -> Entry:
     what = f"{a}\n@ {b}\n= {result}\n{rows} rows ({ROWS})" + f" in {groups} groups ({GROUPS})" * (
         groups != "1"
     )
-    entry = _entry(equation, f"{what}\nprecision {formula.precision}", choice, arrays, gpu)
-    return replace(entry, stock=max(Cost(stock.seconds_of_xla(equation, gpu), 3), entry.cost))
+    entry = _entry(equation, f"{what}\nprecision {formula.precision}", choice, arrays, processor)
+    if isinstance(processor, Cpu):
+        return entry
+    return replace(entry, stock=max(Cost(stock.seconds_of_xla(equation, processor), 3), entry.cost))
 
 
-def _entry(equation: Any, what: str, choice: Choice, arrays: Iterable[Operand], gpu: Gpu) -> Entry:
+def _entry(
+    equation: Any, what: str, choice: Choice, arrays: Iterable[Operand], processor: Processor
+) -> Entry:
     others = "\n".join(f"{route}: {reason}" for route, reason in choice.others)
     row = Row(what, sources.source_of(equation), choice.route, choice.reason, others)
     known = (x for x in arrays if all(isinstance(size, int) for size in x.value.shape))
-    floor = HOST_LAUNCH + sum(each.nbytes for each in known) / gpu.bandwidth
+    floor = overheads(processor).launch + sum(each.nbytes for each in known) / processor.bandwidth
     return Entry(row, cost := Cost(choice.seconds or floor, 1), cost)
 
 
-def of_region(found: Found, number: int, jaxpr: core.Jaxpr, gpu: Gpu) -> Entry:
+def of_region(found: Found, number: int, jaxpr: core.Jaxpr, processor: Processor) -> Entry:
     members = [each for member in found.members.values() for each in member.walk()]
     counts = collections.Counter(each.operation.kind for each in members)
     first = sorted(counts, key=lambda x: (not is_heavy(x), -counts[x]))
@@ -141,8 +145,8 @@ def of_region(found: Found, number: int, jaxpr: core.Jaxpr, gpu: Gpu) -> Entry:
     row = Row("\n".join(lines), source, "kernel", why, region=text)
     equations = [each.equation for each in found.members.values()]
     apart = jaxprs.with_equations(jaxpr, equations, found.description.results)
-    cost = Cost(found.plan.seconds(found.problems, gpu), 1 + len(found.plan.region.sums))
-    seconds, launches = baseline.total(apart, gpu)
+    cost = Cost(found.plan.seconds(found.problems, processor), 1 + len(found.plan.region.sums))
+    seconds, launches = baseline.total(apart, processor)
     stock_cost = Cost(max(seconds, cost.seconds + found.saved_seconds), launches)
     return Entry(row, cost, stock_cost, max(counts["product"], 1))
 

@@ -7,6 +7,7 @@ from jax import lax
 
 from jax_sbgemm._api.explanation.entries import Entry, Row, with_shapes
 from jax_sbgemm._compat import jaxprs, sources, tags
+from jax_sbgemm._ir import Device
 from jax_sbgemm._jaxprs.baseline import Cost
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes
 from jax_sbgemm._regions.form import control_flow, finding
@@ -26,8 +27,9 @@ def entry(equation: Any, cost: Cost, reason: str) -> Entry:
 
 
 class Reasons:
-    def __init__(self, decisions: Decisions, has_regions: bool) -> None:
-        self._decisions, self._has_regions = decisions, has_regions
+    def __init__(self, decisions: Decisions, device: Device) -> None:
+        self._decisions, self._device = decisions, device
+        self._has_regions = bool(finding.usable_processor(device))
 
     @functools.cached_property
     def _dataflow(self) -> Dataflow:
@@ -47,13 +49,13 @@ class Reasons:
         if self._decisions.obstacle:
             return self._decisions.obstacle
         if name == sources.RAGGED_DOT:
-            if not self._has_regions:
+            if not (self._has_regions and self._device.gpu):
                 return "our kernels need an NVIDIA GPU of sm_80 or later"
             return "our kernels do not take its form, types or mesh, or are estimated no faster"
         if not tags.allows_regions(equation):
             return "regions are off for it"
         if not self._has_regions:
-            return "regions need an NVIDIA GPU of sm_80 or later, and our kernels"
+            return "regions need a CPU or an NVIDIA GPU of sm_80 or later, and our kernels"
         sides = () if has_blocks else equation.invars[0].aval.shape[-2:]
         if any(isinstance(each, int) and each > LONGEST_SIDE for each in sides):
             return f"regions take matrices of up to {LONGEST_SIDE}x{LONGEST_SIDE}"

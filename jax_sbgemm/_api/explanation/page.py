@@ -28,7 +28,7 @@ class Plan:
 class Findings(NamedTuple):
     entries: Sequence[Entry] = ()
     is_accelerated: bool = False
-    has_estimates: bool = False  # Only a GPU has any.
+    has_estimates: bool = False  # Only where our kernels can run.
     obstacles: Sequence[str] = ()  # Why whole jaxprs are left to XLA.
 
 

@@ -19,7 +19,6 @@ from jax_sbgemm._jaxprs.dataflow import Place, without_dead_equations
 from jax_sbgemm._jaxprs.dots import formula_of_dot, types
 from jax_sbgemm._kernels.calibration import H100
 from jax_sbgemm._primitive import gemm_p, indexed_p, pair, pair_p, ragged, ragged_p
-from jax_sbgemm._regions.form import finding
 from jax_sbgemm._regions.primitive import region_p
 from jax_sbgemm._rewrite import hook
 from jax_sbgemm._rewrite.pipeline import Decisions, Pipeline, Target
@@ -38,7 +37,7 @@ class Walk:
 
     def __init__(self, device_of: DeviceOf, device: Device, is_spread: bool) -> None:
         self._device_of, self._device, self._is_spread = device_of, device, is_spread
-        self._gpu = device.gpu or H100  # Without one, its rates still rank the entries.
+        self._processor = device.processor or H100  # Without one, its rates still rank the entries.
         self._pipelines = {
             is_split: Pipeline(Target(device.platform, is_split, lambda: device, device_of))
             for is_split in (False, True)
@@ -50,9 +49,9 @@ class Walk:
 
     def _entries(self, given: core.Jaxpr, place: Place) -> Iterator[Entry]:
         decisions = self._plan(given, place)
-        jaxpr, gpu = decisions.jaxpr, self._gpu
+        jaxpr, processor = decisions.jaxpr, self._processor
         within = hook.place_within(jaxpr if decisions.changes_anything else given, place)
-        reasons = left.Reasons(decisions, has_regions=bool(finding.usable_gpu(self._device)))
+        reasons = left.Reasons(decisions, self._device)
         # A product becomes an opaque call, so that what it folds costs nothing more.
         calls = {
             id(last): last.replace([x.value for x in formula.operands], primitive=region_p)
@@ -60,12 +59,14 @@ class Walk:
             if last
         }
         run = without_dead_equations(jaxpr.replace(eqns=[calls.get(id(x), x) for x in jaxpr.eqns]))
-        costs = dict(zip(map(id, run.eqns), baseline.costs(run, gpu), strict=True))
+        costs = dict(zip(map(id, run.eqns), baseline.costs(run, processor), strict=True))
         for nth, equation in enumerate(jaxpr.eqns):
             cost = costs.get(id(equation), baseline.Cost())
             is_loop, loop = equation.primitive in (lax.scan_p, lax.while_p), None
             if product := decisions.products.get(nth):
-                entry = entries.of_product(equation, types(product.formula), product.choice, gpu)
+                entry = entries.of_product(
+                    equation, types(product.formula), product.choice, processor
+                )
                 yield entry if product.last else replace(entry, cost=cost, stock=cost, is_left=True)
             elif equation.primitive in (gemm_p, pair_p, region_p, ragged_p, indexed_p):
                 yield from self._of_ours(equation, decisions)
@@ -77,7 +78,7 @@ class Walk:
             step = jaxprs.body(equation).jaxpr if is_loop else None
             inner = jaxprs.inner_jaxprs(equation)
             listed = (self.entries(x, Place.LOOP if x is step else within) for x in inner)
-            yield from (each.within(equation, loop) for own in listed for each in own)
+            yield from (each.within(equation, loop, processor) for own in listed for each in own)
 
     def _plan(self, jaxpr: core.Jaxpr, place: Place) -> Decisions:
         """Where lowering would rewrite nothing, the dots stay, and their plans say why."""
@@ -103,17 +104,17 @@ class Walk:
     def _of_ours(self, equation: core.JaxprEqn, decisions: Decisions) -> Iterator[Entry]:
         if equation.primitive is region_p:
             found, number = decisions.regions[id(equation.params)], next(self._region_numbers)
-            yield entries.of_region(found, number, decisions.jaxpr, self._gpu)
+            yield entries.of_region(found, number, decisions.jaxpr, self._processor)
         elif equation.primitive is pair_p:
             yield from self._of_pair(equation)
         elif equation.primitive is gemm_p:
             bound = equation.params["formula"].with_values(equation.invars)
             if (formula := types(bound)).is_product or formula.is_geam:
                 choice = choose(formula, self._device_of(equation, bound))
-                yield entries.of_product(equation, formula, choice, self._gpu)
+                yield entries.of_product(equation, formula, choice, self._processor)
         else:
             device = ragged.with_splits(self._device, self._is_split(decisions.jaxpr))
-            yield entries.of_ragged(equation, ragged.choice_of(equation, device), self._gpu)
+            yield entries.of_ragged(equation, ragged.choice_of(equation, device), self._processor)
 
     def _is_split(self, jaxpr: core.Jaxpr) -> bool:
         avals: Any = (each.aval for each in jaxpr.invars)
@@ -130,7 +131,8 @@ class Walk:
         device = self._device_of(equation, bound[0])
         if not equation.params["added"] and (choice := choose_one_launch(formulas, device)):
             return [
-                entries.of_product(equation, formula, choice, self._gpu) for formula in formulas
+                entries.of_product(equation, formula, choice, self._processor)
+                for formula in formulas
             ]
         apart = jax.make_jaxpr(functools.partial(pair.take_apart, **equation.params))
         return self.entries(apart(*(each.aval for each in equation.invars)).jaxpr, Place.CALL)

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_sbgemm._ir import Gpu
+from jax_sbgemm._ir import Cpu, Processor
 from jax_sbgemm._jaxprs import views
-from jax_sbgemm._jaxprs.baseline import cost_apart, kernel_cost
+from jax_sbgemm._jaxprs.baseline import arithmetic_seconds, cost_apart, dot_cost, kernel_cost
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.baseline.kernels import Kernel, fused_kernels
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
@@ -21,7 +21,7 @@ from jax_sbgemm._routes.xla.dots import Fuses, fuses
 _FOLDED = (*views.ALL, "conj", "neg")  # Into a product, from before it.
 
 
-def seconds_apart(dataflow: Dataflow, nth: int, gpu: Gpu) -> float:
+def seconds_apart(dataflow: Dataflow, nth: int, processor: Processor) -> float:
     """Prices an equation that XLA does not fuse, other than a loop."""
     equation = dataflow.equations[nth]
     sources = {
@@ -30,20 +30,23 @@ def seconds_apart(dataflow: Dataflow, nth: int, gpu: Gpu) -> float:
     read = {id(source): min(count_bytes(x), count_bytes(source)) for x, source in sources.items()}
     if is_product(equation):
         moved = sum(read.values()) + _written_bytes(dataflow, equation)
-        return calibration.HOST_LAUNCH + moved / gpu.bandwidth
-    if equation.primitive.name not in calibration.STOCK_SOLVERS:
-        return cost_apart(equation, gpu).seconds
-    floor = (sum(read.values()) + sum(map(count_bytes, equation.outvars))) / gpu.bandwidth
+        least = calibration.overheads(processor).launch + moved / processor.bandwidth
+        if isinstance(processor, Cpu):
+            return max(least, dot_cost(types(formula_of(equation)), processor).seconds)
+        return least
+    if equation.primitive.name not in calibration.STOCK_SOLVERS or isinstance(processor, Cpu):
+        return cost_apart(equation, processor).seconds
+    floor = (sum(read.values()) + sum(map(count_bytes, equation.outvars))) / processor.bandwidth
     is_batched = math.prod(equation.invars[0].aval.shape[:-2]) > 1
     return calibration.SOLVER_CALL + floor * calibration.SOLVER_TRAFFIC[is_batched]
 
 
-def fused_seconds(dataflow: Dataflow, positions: Collection[int], gpu: Gpu) -> float:
+def fused_seconds(dataflow: Dataflow, positions: Collection[int], processor: Processor) -> float:
     """Prices the fused kernels of some equations, less those that a neighbour might absorb."""
 
     def seconds(kernel: Kernel) -> float:
-        own, root = kernel_cost(kernel, gpu).seconds, dataflow.equations[kernel.root]
-        if kernel.ends_at_reduction:
+        own, root = kernel_cost(kernel, processor).seconds, dataflow.equations[kernel.root]
+        if kernel.ends_at_reduction or isinstance(processor, Cpu):
             return own
         producers = (dataflow.defined_at.get(each, -1) for each in kernel.reads)
         if any(x in positions and _may_absorb(dataflow.equations[x]) for x in producers):
@@ -58,10 +61,14 @@ def fused_seconds(dataflow: Dataflow, positions: Collection[int], gpu: Gpu) -> f
             return 0
         # Our kernel needs a factor written out. XLA's Triton product may compute it on the fly.
         fusing = (x for x in products if fuses(x) is Fuses.ELEMENTWISE)
-        excess = (least_dot_seconds(x, gpu, False) - floor_seconds(x, gpu) for x in fusing)
-        return min([kernel.nbytes / gpu.bandwidth, *excess])
+        excess = (
+            least_dot_seconds(x, processor, False) - floor_seconds(x, processor) for x in fusing
+        )
+        return min([kernel.nbytes / processor.bandwidth, *excess])
 
-    return sum(map(seconds, fused_kernels(dataflow, positions)))
+    fused = (dataflow.equations[x] for x in positions if not is_apart(dataflow.equations[x]))
+    computing = sum(arithmetic_seconds(each, processor) for each in fused)
+    return computing + sum(map(seconds, fused_kernels(dataflow, positions)))
 
 
 def boundary_bytes(dataflow: Dataflow, positions: Collection[int]) -> int:

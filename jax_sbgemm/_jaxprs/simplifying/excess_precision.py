@@ -24,6 +24,10 @@ WIDENED = (
 )
 
 
+# A CPU has no arithmetic in bf16 at all.
+_ON_A_CPU = (*WIDENED, "add", "add_any", "sub", "mul", "square", "exp", "exp2", "log", "reduce_sum")
+
+
 def is_allowed() -> bool:
     flag = r"--xla_allow_excess_precision=(false|0)\b"
     return not re.search(flag, os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)
@@ -68,6 +72,23 @@ def conversion(facts: Facts, equation: Any) -> Replacement | None:
     params = dot.params | {"preferred_element_type": np.dtype(np.float32)}
     in_f32 = functools.partial(lax.dot_general_p.bind, **params)
     return Replacement(lambda a, b: converted(in_f32(a, b)), tuple(dot.invars))
+
+
+def last_rounding(facts: Facts, equation: Any) -> Replacement | None:
+    """On a CPU, an operation whose bf16 result is converted to f32 is not rounded."""
+    (operand,), dtype = equation.invars, equation.outvars[0].aval.dtype
+    if operand.aval.dtype != jnp.bfloat16 or dtype != np.float32 or facts.is_constant(operand):
+        return None
+    if (dot := facts.producer(operand, "dot_general")) and facts.is_used_once(operand):
+        params = dot.params | {"preferred_element_type": dtype}
+        return Replacement(functools.partial(lax.dot_general_p.bind, **params), tuple(dot.invars))
+    if not (producer := facts.producer(operand, *_ON_A_CPU)):
+        return None
+
+    def in_f32(*operands: jax.Array) -> jax.Array:
+        return producer.primitive.bind(*(x.astype(dtype) for x in operands), **producer.params)
+
+    return Replacement(in_f32, tuple(producer.invars))
 
 
 def _is_real_float(dtype: np.dtype) -> bool:

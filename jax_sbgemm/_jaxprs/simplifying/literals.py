@@ -103,7 +103,7 @@ def _value(equation: Any) -> Any:
     if jaxprs.is_undefined_scalar(equation):
         return 0
     if name == "platform_index":
-        return jaxprs.index_of_cuda(equation.params["platforms"])
+        return jaxprs.index_of_platform(equation.params["platforms"])
     if name == "nextafter" and not dtypes.is_half(dtype):
         return np.nextafter(*values)
     are_integers = all(each.dtype.kind in "biu" for each in values)

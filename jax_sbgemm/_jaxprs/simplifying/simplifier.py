@@ -34,11 +34,13 @@ def _rules(platform: str) -> list[tuple[str, Rule]]:
     rules.append(("reduce_sum", sums.negated_sum))
     if platform == "cuda" and versions.XLA_GATHERS_BY_ONE_HOT:
         rules.append(("dot_general", sums.one_hot_dot))
-    if platform == "cuda":
+    if platform in ("cuda", "cpu"):
         rules.append(("dot_general", sums.masked_dot))
     if platform == "cuda" and excess_precision.is_allowed():
         rules.append(("convert_element_type", excess_precision.conversion))
         rules += ((name, excess_precision.widened) for name in excess_precision.WIDENED)
+    if platform == "cpu" and excess_precision.is_allowed():
+        rules.append(("convert_element_type", excess_precision.last_rounding))
     return rules
 
 

@@ -10,7 +10,7 @@ from jax_sbgemm._primitive.sharding import per_shard
 
 def partitioned(device: Device, formula: Formula) -> Device:
     """The device as one of several, over which XLA will split a formula of abstract values."""
-    if device.gpu is None:
+    if device.processor is None:
         return device
     mesh = spmd.common_mesh([operand.value for operand in formula.operands])
     long_axes = {name for name, size in mesh.shape.items() if size > 1}

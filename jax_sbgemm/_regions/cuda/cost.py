@@ -46,7 +46,7 @@ class Work(NamedTuple):
     gaps: int  # Where padding breaks a problem's copies.
     strided: int  # Its copies that each work out their own address.
     waits: int  # For those copies.
-    is_uneven: bool  # Whether a block's warps leave a loop at different times.
+    is_uneven: bool = False  # Whether a block's warps leave a loop at different times.
 
 
 class Blocks(NamedTuple):

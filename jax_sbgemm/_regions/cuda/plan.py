@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide
 from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, occupancy
-from jax_sbgemm._kernels.plan import Launch, call_kernel
+from jax_sbgemm._kernels.plan import Launch, call_kernel, compile_all
 from jax_sbgemm._regions.cuda import allocation, cost
 from jax_sbgemm._regions.cuda.cost import Work
 from jax_sbgemm._regions.cuda.stub import write_stub
@@ -27,6 +27,8 @@ _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under fo
 _REGISTERS_THAT_FIT = 280
 TOLERABLE_REGISTERS = 450  # Some spills are better than a cut.
 _AT_FLOOR = 1.04  # An estimate, over the memory floor.
+# With its copies, such code about fills the 128 KB of an H100's instruction cache.
+LONG_CODE = 6000
 LARGE_BATCH = 1 << 20
 _BUSY_SMS = 3 / 4  # Blocks are smaller if they would keep a lesser share busy.
 # The blocks' parts of a sum add at most this much traffic, unless SMs would go without a block.
@@ -49,6 +51,14 @@ class RegionPlan:
     def __repr__(self) -> str:
         return f"<a region of {len(self.region.body.ops)} ops, {self}>"
 
+    @property
+    def is_long(self) -> bool:
+        """Long code misses the instruction cache, and needs more lanes than would be best."""
+        return self.lanes > 1 and self.work.length >= LONG_CODE
+
+    def compile(self, gpu: Gpu) -> None:
+        compile_all([self.stub], gpu)
+
     def occupancy(self, gpu: Gpu) -> int:
         registers = min(self.work.registers, MOST_REGISTERS)
         return occupancy(self.threads, registers, self.shared_bytes, gpu)
@@ -63,7 +73,6 @@ class RegionPlan:
         return cost.seconds(self.work, block, problems, self.region.moved_bytes(problems), gpu)
 
     def launch(self, problems: int, gpu: Gpu) -> Launch:
-        """The handler sees a row for each problem, or a flat array if a batch axis is lacking."""
         region, teams = self.region, self.threads // self.lanes
         groups = ceil_divide(problems, teams)
         part_bytes = sum(each.nbytes for each in region.sums) or 1
@@ -78,7 +87,8 @@ class RegionPlan:
         results = accesses[len(region.inputs) :]
         return Launch(
             results=[
-                ArrayType(_shape(x, (problems, parts)[axis]), x.type.dtype) for x, axis in results
+                ArrayType(x.flat_shape((problems, parts)[axis]), x.type.dtype)
+                for x, axis in results
             ],
             threads=self.threads,
             shared_bytes=self.shared_bytes,
@@ -97,7 +107,7 @@ class RegionPlan:
     ) -> Sequence[jax.Array]:
         """Returns the outputs, and then each block's part of the sums, as flat arrays."""
         flat = [
-            lax.reshape(each, _shape(access, problems))
+            lax.reshape(each, access.flat_shape(problems))
             for each, access in zip(operands, self.region.inputs, strict=True)
         ]
         launch = self.launch(problems, gpu)._replace(aliases=aliases)
@@ -110,11 +120,7 @@ def fixed_sizes(region: Region) -> list[int]:
 
 
 def _row_size(access: Access) -> int:
-    return (access.total or access.size) * access.slices
-
-
-def _shape(access: Access, rows: int) -> tuple[int, ...]:
-    return (_row_size(access),) if access.total else (rows, _row_size(access))
+    return access.flat_shape(1)[-1]
 
 
 class Draft(NamedTuple):

@@ -56,7 +56,8 @@ INLINE int as_base(int index) {
   return unknown_to_compiler(index & -Chunk) & -Chunk | index & (Chunk - 1);
 }
 
-// After the ballot the compiler knows that a warp stays together, and checks that before no shuffle.
+// After the ballot the compiler knows that a warp stays together, and checks that before no
+// shuffle.
 INLINE bool any_in_block(bool it_is) { return warp_ballot(synchronize_block_or(it_is)); }
 
 INLINE bool is_among(int lane, u64 lanes) { return lanes >> lane & 1; }

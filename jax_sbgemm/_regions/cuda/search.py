@@ -9,6 +9,7 @@ from jax_sbgemm._ir import Gpu
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.cuda.plan import (
     LARGE_BATCH,
+    LONG_CODE,
     THREADS,
     TOLERABLE_REGISTERS,
     Draft,
@@ -24,8 +25,6 @@ from jax_sbgemm._regions.scalar.code import TooLong
 LANES = (1, 2, 4, 8, 16, 32, 64)
 # A kernel's parameter has room for so many words.
 _MOST_ARGUMENTS = 512
-# With its copies, such code about fills the 128 KB of an H100's instruction cache.
-LONG_CODE = 6000
 # Longer code takes over ten seconds to compile. A thread's has few accesses, which take longest.
 _MOST_INSTRUCTIONS, _MOST_OF_A_THREAD = 9000, 11_000
 # A decomposition may take nearly all of that alone. With this, its neighbours still join it.

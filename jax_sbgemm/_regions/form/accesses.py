@@ -24,9 +24,16 @@ def access_of(member: Member, array: Placed) -> Access:
     (aval, placement), own = member.on_chip(*array), member.type_of(*array)
     steps = array[0].aval.shape[0] if array[0] in member.operation.stacks else 0
     access = Access(own, total=math.prod(aval.shape) * (None in placement), steps=int(steps))
-    if is_packed(aval, placement, member.extents) or all(axis is None for axis in placement):
+    return access_by_strides(access, aval, placement, member.extents)
+
+
+def access_by_strides(
+    access: Access, aval: Any, placement: Placement, extents: Sequence[int]
+) -> Access:
+    """Adds the strides, unless whole problems follow one another or all share the array."""
+    if is_packed(aval, placement, extents) or all(axis is None for axis in placement):
         return access
-    return access._replace(strides=_strides(access, placement, member.extents, _units(aval.shape)))
+    return access._replace(strides=_strides(access, placement, extents, _units(aval.shape)))
 
 
 def in_place(

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, dtypes, precision
+from jax_sbgemm._compat import platforms
+from jax_sbgemm._ir import ArrayType, Formula, dtypes, precision
 from jax_sbgemm._jaxprs.dots import formula_of, types
 from jax_sbgemm._regions.decompose.expansion import expansion
 from jax_sbgemm._regions.ir import Role
@@ -23,6 +24,8 @@ Labels = Sequence[Hashable | None]
 Shape = tuple[int, ...]
 
 LONGEST_SIDE = 64
+# Of a decomposition's matrix. Up to here, a vector of them takes about what LAPACK takes for one.
+_MOST_NUMBERS_ON_A_CPU = 512
 
 
 class Operation(NamedTuple):
@@ -166,6 +169,14 @@ def reduction(equation: Any, *, axes: Shape) -> Operation | None:
     return Operation(name, [labels, kept], {"axes": axes})
 
 
+def roles_of(formula: Formula) -> tuple[Role, ...]:
+    return tuple(
+        Role(each.labels, each.conjugate, each is term.scale, each.real)
+        for term in formula.terms
+        for each in term.operands
+    )
+
+
 def product(equation: Any, **_: Any) -> Operation | None:
     formula = formula_of(equation)
     if not formula.is_product or types(formula).is_weighted or formula.route != "auto":
@@ -174,11 +185,7 @@ def product(equation: Any, **_: Any) -> Operation | None:
     fits = kinds <= set({"i": "i", "f": "if", "c": "ifc"}.get(kind_of(formula.dtype), ""))
     if not fits or precision.needs_xla(types(formula)):
         return None
-    roles = tuple(
-        Role(each.labels, each.conjugate, each is term.scale, each.real)
-        for term in formula.terms
-        for each in term.operands
-    )
+    roles = roles_of(formula)
     # An addend joins a sum once, so that sum cannot be one over the batch.
     tied = formula.summed * bool(formula.addend)
     labels = [[None if x in tied else x for x in each.labels] for each in roles]
@@ -207,6 +214,10 @@ def decomposition(
     types = [ArrayType(x.aval.shape, x.aval.dtype) for x in (*equation.invars, *equation.outvars)]
     whole = 0, min(types[0].shape[-2:])
     if params.get("pivoting") or params.get("subset_by_index", whole) != whole:
+        return None
+    matrices = (each.shape[-2:] for each in types if len(each.shape) == len(types[0].shape))
+    numbers = max(map(math.prod, matrices)) * (1 + dtypes.is_complex(types[0].dtype))
+    if platforms.planned() == "cpu" and numbers > _MOST_NUMBERS_ON_A_CPU:
         return None
     if equation.primitive.name == "svd" and stays_with_cusolver(types[0], params["compute_uv"]):
         return None

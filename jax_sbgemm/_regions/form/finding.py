@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from jax_sbgemm._compat import tags
-from jax_sbgemm._ir import Device, Gpu
+from jax_sbgemm._ir import Device, Processor
 from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
 from jax_sbgemm._jaxprs.dataflow import Place, count_bytes, without_dead_equations
-from jax_sbgemm._kernels.calibration import SLOWEST_SCAN_STEP
+from jax_sbgemm._kernels.calibration import overheads
 from jax_sbgemm._regions.form import alternative, opening, starts, whiles
 from jax_sbgemm._regions.form.choice import Found, Search, choose
 from jax_sbgemm._regions.form.graph import Graph
@@ -42,15 +42,16 @@ class _Trial(NamedTuple):
     refusals: Mapping[core.Var, str]  # Those of the search before, which are not tried again.
 
 
-def usable_gpu(device: Device) -> Gpu | None:
-    """Returns the device's GPU if regions can run on it."""
-    gpu, is_lost = device.gpu, "kernel" in dict(device.unavailable)
-    is_usable = device.platform == "cuda" and not is_lost
-    return gpu if gpu and is_usable and gpu.capability >= OLDEST_CAPABILITY else None
+def usable_processor(device: Device) -> Processor | None:
+    """Returns the device's GPU or CPU if regions can run on it."""
+    if "kernel" in dict(device.unavailable):
+        return None
+    gpu = device.gpu if device.platform == "cuda" else None
+    return gpu if gpu and gpu.capability >= OLDEST_CAPABILITY else device.cpu
 
 
 def may_have_regions(jaxpr: core.Jaxpr) -> bool:
-    """Says quickly, and without a GPU, whether a search could find any."""
+    """Says quickly, and without a device, whether a search could find any."""
 
     def may_start_one(equation: Any) -> bool:
         is_taken = equation.primitive.name in (*PRIMITIVES, "scan", "while", "cond")
@@ -64,7 +65,7 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     graph = Graph(opening.simplified(jaxpr))
     if rearranged := whiles.rearrange(graph, place, search):
         graph = Graph(jaxpr := opening.simplified(rearranged))
-    if place is Place.LOOP and _waits_for_launches(graph, search.gpu):
+    if place is Place.LOOP and _waits_for_launches(graph, search.processor):
         return Partition(jaxpr, {}, {})
     best = _partition(graph, search)
     if any(map(is_editable, graph.jaxpr.eqns)):
@@ -81,22 +82,25 @@ def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> 
         return id(equation.params) not in known and _is_work(equation)
 
     most_bytes = max(map(estimates.peak_bytes, (flat, best.jaxpr)))
-    gpu = search.gpu
+    processor = search.processor
     for alternatives, saves_only_traffic in STAGES:
-        if (seconds := estimates.seconds(best.jaxpr, gpu)) < 2 * _LEAST_SAVING:
+        if (seconds := estimates.seconds(best.jaxpr, processor)) < 2 * _LEAST_SAVING:
             break
-        margin = max(_UNCERTAINTY * estimates.region_seconds(best.jaxpr, gpu), _LEAST_SAVING)
+        margin = max(_UNCERTAINTY * estimates.region_seconds(best.jaxpr, processor), _LEAST_SAVING)
         old, wanted = flat, seconds - margin
         for rewrite in alternatives:
             if (new := rewrite(old)) is old:
                 continue
             new = opening.simplified(new)
-            if saves_only_traffic and seconds - estimates.saved_traffic(old, new, gpu) > wanted:
+            if (
+                saves_only_traffic
+                and seconds - estimates.saved_traffic(old, new, processor) > wanted
+            ):
                 continue
             partition = _partition(Graph(new), search, _Trial(is_new_work, best.refusals))
             if any(map(is_new_work, partition.jaxpr.eqns)):
                 continue
-            own = estimates.seconds(partition.jaxpr, gpu)
+            own = estimates.seconds(partition.jaxpr, processor)
             if own < wanted and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
                 flat, best, wanted = new, partition, own
     return best
@@ -125,7 +129,7 @@ def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Par
             if best and best.plan.stub not in search.broken:
                 # It may also write what a transpose of one of its stacks would.
                 makers = (graph.defined_at[each] for each in best.description.results)
-                graph.merge({*best.members, *makers}, call := _call(best, start, search.gpu))
+                graph.merge({*best.members, *makers}, call := _call(best, start, search.processor))
                 found[id(call.params)] = best
             else:
                 tried.update(id(x.equation) for each in growths for x in each.members().values())
@@ -136,16 +140,21 @@ def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Par
     return Partition(without_dead_equations(flat.replace(eqns=graph.equations)), found, refusals)
 
 
-def _waits_for_launches(step: Graph, gpu: Gpu) -> bool:
+def _waits_for_launches(step: Graph, processor: Processor) -> bool:
     """A loop with such a step can get slower from any change to it."""
     calls = (step.equations[nth].primitive.name for nth in alternative.library_calls(step))
-    seconds = alternative.least_seconds(step, step.positions, gpu, with_fused=True)
-    return seconds < SLOWEST_SCAN_STEP and not any(map(is_factorization, calls))
+    seconds = alternative.least_seconds(step, step.positions, processor, with_fused=True)
+    return seconds < overheads(processor).slowest_step and not any(map(is_factorization, calls))
 
 
-def _call(found: Found, start: Any, gpu: Gpu) -> core.JaxprEqn:
+def _call(found: Found, start: Any, processor: Processor) -> core.JaxprEqn:
     _, operands, results, placements = found.description
-    params = {"plan": found.plan, "problems": found.problems, "gpu": gpu, "placements": placements}
+    params: dict[str, Any] = {
+        "plan": found.plan,
+        "problems": found.problems,
+        "processor": processor,
+        "placements": placements,
+    }
     params["avals"] = tuple(each.aval for each in results)
     params["storage"] = Storage()
     return start.replace(primitive=region_p, invars=operands, outvars=results, params=params)

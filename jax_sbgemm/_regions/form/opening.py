@@ -6,6 +6,7 @@ their data, and operands of size 0 go.
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, registries, spmd, tags
+from jax_sbgemm._compat import jaxprs, platforms, registries, spmd, tags
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._jaxprs.dataflow import without_dead_equations
 from jax_sbgemm._jaxprs.dots import types
@@ -31,7 +32,7 @@ from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 _LONGEST_SIDE_OF_A_PAIR = 32
 _LARGEST_TABLE = LONGEST_SIDE**2
 _COPIES = ("copy", "stop_gradient")
-_for_kernel = weakref.WeakKeyDictionary[core.Jaxpr, core.Jaxpr]()
+_for_kernel = defaultdict[str, Any](weakref.WeakKeyDictionary)  # By platform.
 
 
 def _open(equation: Any) -> Opened | None:
@@ -44,7 +45,7 @@ def _open(equation: Any) -> Opened | None:
     is_foreign = equation.primitive not in tags.primitives_of_jax()
     if is_foreign and (function := registries.function_behind(equation.primitive)):
         return _traced(equation, functools.partial(function, **equation.params), equation.invars)
-    closed, arguments = jaxprs.what_runs_on_cuda(equation)
+    closed, arguments = jaxprs.what_runs(equation)
     if closed:
         return _with_tables(closed, arguments)
     if not is_foreign and (function := _simpler(equation)):
@@ -107,15 +108,16 @@ def _is_small_table(constant: Any) -> bool:
 
 def simplified(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Returns the inlined and simplified jaxpr in which regions are sought."""
-    return simplify(without_dead_equations(fold(_without_copies(flatten(jaxpr)), flatten)), "cuda")
+    folded = fold(_without_copies(flatten(jaxpr)), flatten)
+    return simplify(without_dead_equations(folded), platforms.planned())
 
 
 def simplified_for_kernel(body: core.Jaxpr) -> core.Jaxpr:
     """Keeps the copies in a loop's body, so that a branch stores the carry only if it runs."""
-    if body not in _for_kernel:
+    if body not in (known := _for_kernel[platforms.planned()]):
         folded = fold(flatten_for_kernel(body), flatten_for_kernel)
-        _for_kernel[body] = simplify(without_dead_equations(folded), "cuda")
-    return _for_kernel[body]
+        known[body] = simplify(without_dead_equations(folded), platforms.planned())
+    return known[body]
 
 
 def _without_copies(jaxpr: core.Jaxpr) -> core.Jaxpr:

@@ -17,7 +17,7 @@ from jax_sbgemm._compat import jaxprs, spmd
 from jax_sbgemm._jaxprs import faults
 from jax_sbgemm._jaxprs.dataflow import Dataflow, Place, count_bytes, without_dead_equations
 from jax_sbgemm._jaxprs.flattening import Opened, append_copy, append_traced
-from jax_sbgemm._kernels.calibration import HOST_WAIT
+from jax_sbgemm._kernels.calibration import overheads
 from jax_sbgemm._regions import ops
 from jax_sbgemm._regions.form import opening, starts, uncoupling
 from jax_sbgemm._regions.form.choice import Search, choose
@@ -68,11 +68,14 @@ def _uncoupled(graph: Graph, nth: int, search: Search) -> list[Any] | None:
 def _with_test_in_step(graph: Graph, nth: int, place: Place, search: Search) -> list[Any] | None:
     if search.is_split or not _waits_for_arrays(graph.equations[nth]):
         return None
-    own, gpu = _rotated(graph.equations[nth], graph), search.gpu
+    own, processor = _rotated(graph.equations[nth], graph), search.processor
     if not (found := search.in_loop(step := jaxprs.body(own[-1]).jaxpr)):
         return None
-    seconds = sum(x.plan.seconds(x.problems, gpu) for x in found)
-    is_brief = seconds + sum(map(count_bytes, step.invars)) / gpu.bandwidth < HOST_WAIT
+    seconds = sum(x.plan.seconds(x.problems, processor) for x in found)
+    is_brief = (
+        seconds + sum(map(count_bytes, step.invars)) / processor.bandwidth
+        < overheads(processor).wait
+    )
     # What a region could take always ends, and does nothing but give its results.
     if place is Place.LOOP and is_brief and all(map(ops.operation_of, step.eqns)):
         own[-1:] = _peeled(own[-1])

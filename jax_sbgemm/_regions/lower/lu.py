@@ -29,7 +29,7 @@ def lower_lu(team: Team, op: Op, a: Value) -> list[Value]:
     longest = SHORTEST_LOOPED_SIDE - 1 if team.is_compact else _LONGEST_UNROLLED_SIDE
     is_unrolled = team.lanes <= WARP and max(m, n) <= longest
     factor = _unrolled if is_unrolled else _in_loops
-    if is_unrolled and team.lanes == 1:
+    if team.lanes == 1 and (is_unrolled or team.vector_registers):
         factor = _by_trading_rows
     for nth in range(a.table.size // (m * n)):
         lines, positions = _distributed(team, 0, m)

@@ -8,44 +8,31 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes, without
 from jax_sbgemm._regions.ir import Op, Role
-from jax_sbgemm._regions.lower import fma_sums, mma_sums
+from jax_sbgemm._regions.lower import fma_sums, mma_sums, tiled_sums
 from jax_sbgemm._regions.lower.fma_sums import Factor
 from jax_sbgemm._regions.lower.splitting import Split
-from jax_sbgemm._regions.lower.team import Team, Value, numbered
+from jax_sbgemm._regions.lower.team import Share, Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 
 def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], kept: str) -> Value:
     """`kept` has the result's labels."""
-    result, accumulator = op.type, op.type.dtype
-    if not dtypes.is_integer(accumulator):
-        factors = (x.dtype for x, role in zip(operands, roles, strict=True) if not role.is_scale)
-        accumulator = dtypes.float_accumulator(accumulator, factors)
     operands = (*map(team.materialized, operands[:2]), *operands[2:])
-    sizes = {
-        x: n
-        for role, each in zip(roles, operands, strict=True)
-        for x, n in zip(role.labels, each.shape, strict=True)
-    }
-    order = kept + without("".join(sizes), kept)
-
-    def elements(operand: Value, role: Role) -> np.ndarray:
-        """Numbers the operand's elements, by the result's element and the term of its sum."""
-        strides = {x: math.prod(operand.shape[nth + 1 :]) for nth, x in enumerate(role.labels)}
-        parts = [np.arange(sizes[x], dtype=INDEX) * strides.get(x, 0) for x in order]
-        table = functools.reduce(np.add.outer, parts, np.zeros((), INDEX))
-        return table.reshape(math.prod(result.shape), -1)
-
-    a, b, *others = (
-        Factor(each, elements(each, role), role.conjugate, accumulator)
-        for each, role in zip(operands, roles, strict=True)
-    )
+    result, (sizes, (a, b, *others)) = op.type, _factors(op, operands, roles, kept)
     # The result's elements as a stack of matrices.
     rows, columns = without(kept, roles[1].labels), without(kept, roles[0].labels)
     groups = without(kept, rows + columns), rows, without(columns, rows)
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
-    if split := Split.of(team, len(a.elements), a.terms, a.value.dtype):
+    if team.vector_registers and tiled_sums.is_long(places, a):
+        sums = tiled_sums.in_loops(team, result, places, a, b)
+        if not others and sums.dtype == result.dtype:
+            return sums
+        shares, finish = team.share_out(result), team.stored
+        totals = [team.read(sums, each.at) for each in shares]
+    elif team.vector_registers:
+        (shares, totals), finish = tiled_sums.unrolled(team, places, a, b), team.stored
+    elif split := Split.of(team, len(a.elements), a.terms, a.value.dtype):
         shares, finish = [split.result], team.gathered
         totals = [fma_sums.split_sum(team, split, a, b)]
     elif mma_sums.pays(team, places, a):
@@ -53,13 +40,47 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     else:
         shares, finish = team.share_out(result, is_product=True), team.gathered
         totals = fma_sums.sums(team, shares, a, b)
-    for index, share in enumerate(shares):
-        terms = [totals[index]]
-        for other, role in zip(others, roles[2:], strict=True):
-            scalar = other.read(team, other.elements[share.at, 0])
-            terms.append(_scaled(terms.pop(), scalar, role.is_real) if role.is_scale else scalar)
-        totals[index] = functools.reduce(Scalar.__add__, terms).converted(result.dtype)
-    return finish(result, shares, totals)
+    pairs = zip(totals, shares, strict=True)
+    scalars = [_finished(team, [total], share, others, roles[2:]) for total, share in pairs]
+    return finish(result, shares, [each.converted(result.dtype) for each in scalars])
+
+
+def lower_geam(team: Team, op: Op, *operands: Value, roles: Sequence[Role], kept: str) -> Value:
+    """Adds terms that have one factor each."""
+    (_, factors), shares = _factors(op, operands, roles, kept), team.share_out(op.type)
+    scalars = (_finished(team, [], share, factors, roles) for share in shares)
+    return team.stored(op.type, shares, [each.converted(op.type.dtype) for each in scalars])
+
+
+def _factors(
+    op: Op, operands: Sequence[Value], roles: Sequence[Role], kept: str
+) -> tuple[dict[str, int], list[Factor]]:
+    """Also returns the size of each label."""
+    accumulator, pairs = op.type.dtype, [*zip(operands, roles, strict=True)]
+    if not dtypes.is_integer(accumulator):
+        types = (x.dtype for x, role in pairs if not role.is_scale)
+        accumulator = dtypes.float_accumulator(accumulator, types)
+    sizes = {x: n for each, role in pairs for x, n in zip(role.labels, each.shape, strict=True)}
+    order = kept + without("".join(sizes), kept)
+
+    def elements(operand: Value, role: Role) -> np.ndarray:
+        """Numbers the operand's elements, by the result's element and the term of its sum."""
+        strides = {x: math.prod(operand.shape[nth + 1 :]) for nth, x in enumerate(role.labels)}
+        parts = [np.arange(sizes[x], dtype=INDEX) * strides.get(x, 0) for x in order]
+        table = functools.reduce(np.add.outer, parts, np.zeros((), INDEX))
+        return table.reshape(math.prod(op.type.shape), -1)
+
+    return sizes, [Factor(x, elements(x, role), role.conjugate, accumulator) for x, role in pairs]
+
+
+def _finished(
+    team: Team, terms: list[Scalar], share: Share, others: Sequence[Factor], roles: Sequence[Role]
+) -> Scalar:
+    """Each of the others is a further term, or scales the one before."""
+    for other, role in zip(others, roles, strict=True):
+        scalar = other.read(team, other.elements[share.at, 0])
+        terms.append(_scaled(terms.pop(), scalar, role.is_real) if role.is_scale else scalar)
+    return functools.reduce(Scalar.__add__, terms)
 
 
 def _scaled(term: Scalar, scale: Scalar, is_real: bool) -> Scalar:

@@ -113,12 +113,16 @@ class Style(NamedTuple):
     is_compact: bool  # Whether solves run in loops, which shortens the code but adds work.
     most_padding: float  # For the f64 tensor cores: whole tiles' terms, over those that count.
     prefetches: bool = False  # Whether a scan fetches its next slices during a step.
+    vector_registers: int = (
+        0  # A CPU's. There a scalar is a vector of problems, and a team one lane.
+    )
 
 
 class Team:
     def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
         self.lanes, self.has_while, self.code = lanes, has_while, Code()
-        self._most_kept, self.is_compact, self.most_padding, self.prefetches = style
+        self._most_kept, self.is_compact, self.most_padding, self.prefetches = style[:4]
+        self.vector_registers = style.vector_registers
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
         self.keeps_all = math.isinf(style.most_kept)

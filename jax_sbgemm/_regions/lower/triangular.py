@@ -2,19 +2,20 @@
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
 from jax_sbgemm._ir import ArrayType, dtypes
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.ir import CHUNK_BYTES, Op
+from jax_sbgemm._regions.lower import shifted
 from jax_sbgemm._regions.lower.division import Divisor
+from jax_sbgemm._regions.lower.shifted import Shifts
 from jax_sbgemm._regions.lower.team import Share, Team, Value, computed, numbered
-from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
+from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 Rows = list[list[Scalar]]  # A lane's rows, by right-hand side.
-Shifts = tuple[Scalar | None, ...]  # What is added at run time to the index of each axis.
+
 
 # In the body of a loop, whose first loads a warp has to wait for.
 _FEWEST_FMAS = 64
@@ -90,7 +91,7 @@ class _Substitution:
     def _in_loops(self, b: Value, size: int) -> None:
         """Solves a block of rows at a time, in place in x. Rows that fill no block come first."""
         team, (blocks, head) = self._team, divmod(len(self._place), size)
-        self._a, width = _evenly_spaced(team, self._a), len(self._columns)
+        self._a, width = shifted.evenly_spaced(team, self._a), len(self._columns)
         lines, rest = self._lines(head, size), self._place[head:]
         shares = team.share_out(ArrayType(rest.shape, b.dtype))
         scalars = [team.read(b, rest.reshape(-1)[each.at]) for each in shares]
@@ -103,7 +104,8 @@ class _Substitution:
 
         def load(rows: np.ndarray, shift: Scalar | None) -> list[Scalar]:
             return [
-                _load(team, self._oriented_x, (rows, j.at), (shift, None)) for j in self._columns
+                shifted.load(team, self._oriented_x, (rows, j.at), (shift, None))
+                for j in self._columns
             ]
 
         def eliminated(flat: list[Scalar], ks: range, shifts: Shifts) -> list[Scalar]:
@@ -157,7 +159,9 @@ class _Substitution:
         self, row: list[Scalar], line: Share, solved: dict[int, list[Scalar]], shifts: Shifts
     ) -> list[Scalar]:
         for k, known in solved.items():
-            entry = _read(self._team, self._a, (line.at, k), shifts).conjugated(self._conjugate)
+            entry = shifted.read(self._team, self._a, (line.at, k), shifts).conjugated(
+                self._conjugate
+            )
             row = [x.minus_product(entry, y) for x, y in zip(row, known, strict=True)]
         return row
 
@@ -167,46 +171,18 @@ class _Substitution:
         """Stores row k of x, and returns it to all lanes."""
         team, number, column_lanes = self._team, self._number, self._column_lanes
         if self._divisors:
-            parts = (_read(team, each, (team.everywhere(k),), (shift,)) for each in self._divisors)
+            parts = (
+                shifted.read(team, each, (team.everywhere(k),), (shift,)) for each in self._divisors
+            )
             row = [*map(Divisor(*parts).divide, row)]
         if self._row_lanes > 1:
             source = team.per_lane((owner * column_lanes + number % column_lanes) // self._warps)
             row = [team.code.shuffle(x, team.lanes // self._warps, source) for x in row]
-        offset = _offset(self._oriented_x, (shift, None))
+        offset = shifted.offset(self._oriented_x, (shift, None))
         for j, each in zip(self._columns, row, strict=True):
             when = team.per_lane((number < column_lanes) & j.owned)
             team.write(self._x, self._place[k, j.at], each, when, offset)
         return row
-
-
-def _read(team: Team, value: Value, index: Any, shifts: Shifts) -> Scalar:
-    if any(shifts):
-        return _load(team, value, index, shifts)
-    return team.read(value, np.ravel_multi_index(index, value.shape))
-
-
-def _load(team: Team, value: Value, index: Any, shifts: Shifts) -> Scalar:
-    address = value.buffer.address(value.table[index])
-    return team.load(value.buffer, address, _offset(value, shifts))
-
-
-def _offset(value: Value, shifts: Shifts) -> Scalar | None:
-    """Returns what the shifts add to an address in the value's buffer."""
-    total = None
-    for axis, shift in enumerate(shifts):
-        if shift:
-            term = shift * shift.code.constant(_spacings(value, axis)[0], INDEX)
-            total = total + term if total else term
-    return total
-
-
-def _spacings(value: Value, axis: int) -> np.ndarray:
-    return np.unique(np.diff(value.buffer.address(value.table), axis=axis))
-
-
-def _evenly_spaced(team: Team, a: Value) -> Value:
-    is_even = isinstance(a.source, Buffer) and all(len(_spacings(a, x)) == 1 for x in (0, 1))
-    return a if is_even else team.copied(a)
 
 
 def _parted(flat: list[Scalar], width: int) -> Rows:

@@ -6,40 +6,40 @@ from jax import lax
 from jax.extend import core
 
 from jax_sbgemm._compat import jaxprs
-from jax_sbgemm._ir import Gpu
+from jax_sbgemm._ir import Processor
 from jax_sbgemm._jaxprs import baseline
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
-from jax_sbgemm._kernels.calibration import FASTEST_SCAN_STEP
+from jax_sbgemm._kernels.calibration import overheads
 from jax_sbgemm._regions.primitive import region_p
 
 # On an H100, the fused work around scans of small matrices takes 2.4 to 7 times its floor.
 _FUSED_OVER_FLOOR = 2.5
 
 
-def saved_traffic(old: core.Jaxpr, new: core.Jaxpr, gpu: Gpu) -> float:
+def saved_traffic(old: core.Jaxpr, new: core.Jaxpr, processor: Processor) -> float:
     """Returns the time saved in XLA's kernels and in reading scans' operands, before regions."""
 
     def traffic(jaxpr: core.Jaxpr) -> float:
         arrays = (x for each in jaxpr.eqns if each.primitive is lax.scan_p for x in each.invars)
-        fused = sum(cost.seconds for cost in baseline.costs(jaxpr, gpu))
-        return _FUSED_OVER_FLOOR * fused + sum(map(count_bytes, arrays)) / gpu.bandwidth
+        fused = sum(cost.seconds for cost in baseline.costs(jaxpr, processor))
+        return _FUSED_OVER_FLOOR * fused + sum(map(count_bytes, arrays)) / processor.bandwidth
 
     return traffic(old) - traffic(new)
 
 
-def region_seconds(jaxpr: core.Jaxpr, gpu: Gpu) -> float:
+def region_seconds(jaxpr: core.Jaxpr, processor: Processor) -> float:
     calls = (each.params for each in jaxpr.eqns if each.primitive is region_p)
-    return sum(each["plan"].seconds(each["problems"], gpu) for each in calls)
+    return sum(each["plan"].seconds(each["problems"], processor) for each in calls)
 
 
-def seconds(jaxpr: core.Jaxpr, gpu: Gpu) -> float:
+def seconds(jaxpr: core.Jaxpr, processor: Processor) -> float:
     """Leaves out what is within calls and while loops, which no rewrite changes."""
-    total = region_seconds(jaxpr, gpu)
-    for equation, cost in zip(jaxpr.eqns, baseline.costs(jaxpr, gpu), strict=True):
+    total = region_seconds(jaxpr, processor)
+    for equation, cost in zip(jaxpr.eqns, baseline.costs(jaxpr, processor), strict=True):
         if equation.primitive is lax.scan_p:
-            step = baseline.total(jaxprs.body(equation).jaxpr, gpu).seconds
-            total += baseline.count_steps(equation) * max(step, FASTEST_SCAN_STEP)
+            step = baseline.total(jaxprs.body(equation).jaxpr, processor).seconds
+            total += baseline.count_steps(equation) * max(step, overheads(processor).fastest_step)
         elif equation.primitive is not region_p:
             total += cost.seconds * (1 if is_apart(equation) else _FUSED_OVER_FLOOR)
     return total

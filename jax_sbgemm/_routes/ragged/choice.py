@@ -7,7 +7,7 @@ from functools import lru_cache
 import jax
 import jax.numpy as jnp
 
-from jax_sbgemm._cuda.libraries import CudaError
+from jax_sbgemm._extension import NativeError
 from jax_sbgemm._ir import Device
 from jax_sbgemm._ir.ragged import RaggedFormula
 from jax_sbgemm._routes import machine
@@ -66,8 +66,8 @@ def compute(ragged: RaggedFormula, device: Device) -> jax.Array:
         return jnp.zeros(*ragged.result.value)
     try:
         return _APPLY[route](ragged, device)
-    except CudaError as error:
-        machine.lose(route, error)
+    except NativeError as error:
+        machine.lose(device.platform, route, error)
         return compute(
             ragged, replace(device, unavailable=(*device.unavailable, (route, str(error))))
         )

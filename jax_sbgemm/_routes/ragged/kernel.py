@@ -14,13 +14,15 @@ from jax_sbgemm._kernels.ragged.tiling import RaggedTiling
 from jax_sbgemm._routes import kernel
 from jax_sbgemm._routes.aliasing import guard_result
 from jax_sbgemm._routes.ragged import groups
+from jax_sbgemm._routes.route import native_refusal
 
 # A row's number, and a part's, must fit 32 bits with room for a tile.
 _MOST_ROWS = np.iinfo(INDEX).max // 2
 
 
 def refusal(ragged: RaggedFormula, device: Device) -> str:
-    if reason := kernel.ROUTE.refusal(ragged.dense, device):
+    dense = ragged.dense
+    if reason := native_refusal("kernel", dense, device) or kernel.ROUTE.refusal(dense, device):
         return reason
     tables = (x.shape[0] for x in (ragged.a, ragged.b) if x.labels.startswith(ROWS))
     if (count := max(*ragged.shape(ROWS + GROUPS), *tables)) > _MOST_ROWS:

@@ -90,13 +90,13 @@ class Householder:
         (m, n), width, dtype = a.places.shape, q.places.shape[1], a.value.dtype
         total = max(count_lanes(ArrayType((m, n), dtype), ArrayType((m, width), dtype)), fewest)
         down = _lanes_down(m, max(n, width), dtype, total)
-        self._lanes = lanes = Subteam(team, down, dtype, across := total // down)
+        self._lanes = lanes = Subteam(team, down, dtype, total // down)
         self._team, self._a, self._q, self._r, self._lines = team, a, q, r, lanes.rows(m)
         self._when = when or team.always
         self._vectors, self._taus = self._room_for_reflectors(m, min(m, n))
         self._groups = groups_of_columns(
             min(m, n),
-            lambda k: _length(m - k, n + width - 2 * k, dtype, down, across),
+            lambda k: _length(m - k, n + width - 2 * k, dtype, lanes.lanes, lanes.across),
             _MOST_INSTRUCTIONS if self._when is team.always else _MOST_IF_RARE,
         )
 

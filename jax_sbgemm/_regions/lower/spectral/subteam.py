@@ -87,6 +87,8 @@ class Subteam:
     """`lanes` share a column's rows. So many such sets `across` share the columns."""
 
     def __init__(self, team: Team, lanes: int, dtype: np.dtype, across: int = 1) -> None:
+        if team.vector_registers:
+            lanes = across = 1
         if team.lanes < lanes * across:
             raise TooLong
         self.team, self.lanes, self.across, self.code = team, lanes, across, team.code

@@ -1,22 +1,17 @@
 """The route of multiplies and a sum, which XLA fuses with their neighbours."""
 
-import functools
-import operator
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_sbgemm._ir import Device, Formula, Gpu, within, without
 from jax_sbgemm._ir.geometry import Geometry, find_geometry, long_labels
 from jax_sbgemm._kernels import calibration
 from jax_sbgemm._routes import elementwise
 from jax_sbgemm._routes.estimates import LONGEST_THREAD_SUM, floor_seconds, loop_rate
-from jax_sbgemm._routes.fused import on_cpu
 from jax_sbgemm._routes.route import Route, only_xla_can
 
-_LONGEST_SUM = {"cpu": 16, "cuda": 64}
-# A small problem may have longer ones on a GPU. XLA can take minutes to compile a large one's.
+_LONGEST_SUM = 64
+# A small problem may have longer ones. XLA can take minutes to compile a large one's.
 _MOST_TERMS_OF_SMALL, _LONGEST_SUM_OF_SMALL = 4 * 10**6, 512
 # In elements: a factor, and the rows or columns of the result that all read it.
 _LARGEST_SHARED, _FEWEST_SHARING = 64, 4096
@@ -33,12 +28,7 @@ def _apply(formula: Formula, device: Device) -> jax.Array:
     weighted = formula.is_weighted
     terms = elementwise.scaled(a * b, product.scale if weighted else None, labels)
 
-    if device.platform == "cpu" and on_cpu.unrolls(formula):
-        indices = np.ndindex(*formula.shape(summed))
-        each = (terms[(..., *index, *[slice(None)] * len(columns))] for index in indices)
-        total = functools.reduce(operator.add, each)
-    else:
-        total = jnp.sum(terms, [*map(labels.index, summed)], dtype=formula.accumulator)
+    total = jnp.sum(terms, [*map(labels.index, summed)], dtype=formula.accumulator)
     total = elementwise.scaled(total, None if weighted else product.scale, formula.labels)
     return elementwise.finish(formula, total, formula.terms[1:])
 
@@ -64,17 +54,14 @@ def further_launches(geometry: Geometry) -> int:
 
 
 def _objection(formula: Formula, device: Device) -> str:
-    platform = device.platform
     if formula.is_geam:
         return ""
-    if platform not in _LONGEST_SUM:
+    if device.platform != "cuda":
         return "XLA's own product suits this platform"
-    small = platform == "cuda" and formula.term_count <= _MOST_TERMS_OF_SMALL
-    longest = _LONGEST_SUM_OF_SMALL if small else _LONGEST_SUM[platform]
+    small = formula.term_count <= _MOST_TERMS_OF_SMALL
+    longest = _LONGEST_SUM_OF_SMALL if small else _LONGEST_SUM
     if (length := formula.extent(formula.summed)) > longest:
         return f"here it suits sums of up to {longest} terms, and these have {length}"
-    if platform == "cpu":
-        return on_cpu.objection(formula, device)
     if not small and device.gpu and not device.partition and _shares_a_matrix(formula):
         return "XLA takes up to 20 s to tune so large a sum with a shared factor"
     return ""

@@ -1,0 +1,1 @@
+"""Compiles and loads kernels for this machine's processor."""

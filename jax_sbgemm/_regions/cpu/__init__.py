@@ -1,0 +1,1 @@
+"""The CPU target: a problem to each lane of a vector, in LLVM IR."""

@@ -1,0 +1,101 @@
+"""A region as a kernel with so many problems to a vector: its source, its call and its time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jax_sbgemm import _cache
+from jax_sbgemm._cpu import runtime
+from jax_sbgemm._ir import Cpu, ceil_divide, dtypes
+from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK
+from jax_sbgemm._regions.cpu.kernel import write_kernel
+from jax_sbgemm._regions.ir import Region
+from jax_sbgemm._regions.lower.blocks import lower
+from jax_sbgemm._regions.lower.team import Style
+from jax_sbgemm._regions.ops import count_terms
+from jax_sbgemm._regions.scalar.code import TooLong, walk
+
+# LLVM takes about a second for 10,000 instructions.
+_MOST_INSTRUCTIONS, _MOST_TERMS = 36_000, 300_000
+_MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
+# A thread takes a part of the batch at a time. A briefer part is not worth waking one.
+_BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
+
+
+@dataclass(frozen=True, eq=False)
+class CpuPlan:
+    region: Region
+    width: int
+    stub: str
+    scratch_bytes: int
+    cycles: float
+    is_long = False
+
+    def __str__(self) -> str:
+        return f"{self.width} problems to a vector" if self.width > 1 else "one problem at a time"
+
+    def __repr__(self) -> str:
+        return f"<a region of {len(self.region.body.ops)} ops, {self}>"
+
+    def seconds(self, problems: int, cpu: Cpu) -> float:
+        """Estimates its time on one core, so that no result depends on how many there are."""
+        computing = ceil_divide(problems, self.width) * self.cycles / CPU_CLOCK
+        return CPU_CALL + math.hypot(computing, self.region.moved_bytes(problems) / cpu.bandwidth)
+
+    def compile(self, cpu: Cpu) -> None:
+        runtime.loaded(self.stub, cpu)
+
+    def call(
+        self,
+        operands: Sequence[jax.Array],
+        problems: int,
+        cpu: Cpu,
+        aliases: Sequence[tuple[int, int]],
+    ) -> Sequence[jax.Array]:
+        """Returns the outputs, and then each part's terms of the sums, with flat rows."""
+        region, groups = self.region, ceil_divide(problems, self.width)
+        seconds = self.seconds(problems, cpu)
+        briefest = _BRIEFEST_PART + 8 * sum(x.nbytes for x in region.sums) / cpu.bandwidth
+        of_part = ceil_divide(groups, min(math.ceil(seconds / briefest), _MOST_PARTS))
+        counts = [problems] * len(region.outputs) + [ceil_divide(groups, of_part)] * len(
+            region.sums
+        )
+        results = [
+            jax.ShapeDtypeStruct(access.flat_shape(count), access.type.dtype)
+            for access, count in zip(region.outputs + region.sums, counts, strict=True)
+        ]
+        pairs = zip(operands, region.inputs, strict=True)
+        flat = [jax.lax.reshape(x, access.flat_shape(problems)) for x, access in pairs]
+        sizes = [x.size * x.dtype.itemsize for arrays in (flat, results) for x in arrays]
+        under = {result: operand for operand, result in aliases}
+        return jax.ffi.ffi_call(runtime.TARGET, results, input_output_aliases=dict(aliases))(
+            *flat,
+            **runtime.loaded(self.stub, cpu)._asdict(),
+            numbers=np.array([problems, self.width, of_part, self.scratch_bytes], np.int64),
+            sizes=np.array(sizes, np.int64),
+            overwritten=np.array([under.get(nth, -1) for nth in range(len(results))], np.int64),
+        )
+
+
+def best_plan(region: Region, cpu: Cpu, problems: int) -> CpuPlan | None:
+    """Returns None if no kernel holds the region. A batch of a few gets narrower vectors."""
+    return _best_plan(region, cpu, min(1 << (problems - 1).bit_length(), cpu.vector_bytes // 4))
+
+
+@_cache.remembered
+def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
+    if count_terms(region.body) > _MOST_TERMS:
+        return None
+    try:
+        program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
+    except TooLong:
+        return None
+    doubles = [dtypes.is_double(x.dtype) for x in walk(program.body) if x.dtype.kind in "fc"]
+    is_double = 4 * sum(doubles) > len(doubles)
+    width = min(most_width, cpu.vector_bytes // (8 if is_double else 4))
+    source, scratch_bytes, cycles, length = write_kernel(region, program, width)
+    fits = length <= _MOST_INSTRUCTIONS and scratch_bytes <= _MOST_SCRATCH_BYTES
+    return CpuPlan(region, width, source, scratch_bytes, cycles) if fits else None

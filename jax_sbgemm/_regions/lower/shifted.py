@@ -1,0 +1,41 @@
+"""Reads a value at indices to which a loop adds at run time."""
+
+from typing import Any
+
+import numpy as np
+
+from jax_sbgemm._regions.lower.team import Team, Value
+from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
+
+Shifts = tuple[Scalar | None, ...]  # What is added to the index of each axis.
+
+
+def read(team: Team, value: Value, index: Any, shifts: Shifts) -> Scalar:
+    if any(shifts):
+        return load(team, value, index, shifts)
+    return team.read(value, np.ravel_multi_index(index, value.shape))
+
+
+def load(team: Team, value: Value, index: Any, shifts: Shifts) -> Scalar:
+    address = value.buffer.address(value.table[index])
+    return team.load(value.buffer, address, offset(value, shifts))
+
+
+def offset(value: Value, shifts: Shifts) -> Scalar | None:
+    """Returns what the shifts add to an address in the value's buffer, if it is evenly spaced."""
+    total = None
+    for axis, shift in enumerate(shifts):
+        if shift:
+            pair = value.table[*(slice(2) if x == axis else 0 for x in range(len(shifts)))]
+            term = shift * shift.code.constant(np.diff(value.buffer.address(pair))[0], INDEX)
+            total = total + term if total else term
+    return total
+
+
+def evenly_spaced(team: Team, value: Value) -> Value:
+    """Copies it, unless it lies in a buffer with a stride for each axis."""
+    if isinstance(value.source, Buffer):
+        addresses = value.source.address(value.table)
+        if all(len(np.unique(np.diff(addresses, axis=x))) <= 1 for x in range(addresses.ndim)):
+            return value
+    return team.copied(value)

@@ -1,0 +1,103 @@
+"""A product's sums where a scalar is a vector, so that only a small tile fits in registers."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from jax_sbgemm._ir import ArrayType, dtypes
+from jax_sbgemm._regions.lower import fma_sums, shifted
+from jax_sbgemm._regions.lower.fma_sums import Factor
+from jax_sbgemm._regions.lower.team import Share, Team, Value
+from jax_sbgemm._regions.scalar.code import INDEX, Scalar
+
+_MOST_UNROLLED_FMAS = 600
+_LONGEST_UNROLLED_SUM, _TERMS_OF_A_STEP = 16, 4
+
+
+def share(team: Team, place: int) -> Share:
+    return Share(team.everywhere(place), np.ones(1, bool))
+
+
+def is_long(places: np.ndarray, a: Factor) -> bool:
+    fmas = a.terms * (4 if dtypes.is_complex(a.accumulator) else 1)
+    return places.size * fmas > _MOST_UNROLLED_FMAS and min(*places.shape[1:], a.terms) > 1
+
+
+def unrolled(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Share], list[Scalar]]:
+    """`places` has the result's elements, as a stack of matrices."""
+    (height, width), (count, m, n) = _tile(team, factors[0]), places.shape
+    shares, totals = [], []
+    for nth, i, j in itertools.product(range(count), range(0, m, height), range(0, n, width)):
+        shares += (own := [share(team, x) for x in places[nth, i : i + height, j : j + width].flat])
+        totals += fma_sums.sums(team, own, *factors)
+    return shares, totals
+
+
+def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Factor) -> Value:
+    """Returns the sums, in the accumulator's type."""
+    (height, width), (count, m, n) = _tile(team, a), places.shape
+    left, right = _as_stack(team, a, places[:, :, 0]), _as_stack(team, b, places[:, 0])
+    sums, zero = team.allocate(ArrayType(places.shape, a.accumulator)), team.code.constant(0, INDEX)
+
+    def tile(
+        nth: range, of_stack: Scalar, rows: range, down: Scalar, own: range, on: Scalar
+    ) -> None:
+        def added(ks: range, along: Scalar, totals: list[Scalar]) -> list[Scalar]:
+            for k in ks:
+                xs, ys = (
+                    [
+                        x.as_term(
+                            shifted.load(team, stack, ([nth[0]], i, k), (of_stack, by, along))
+                        )
+                        for i in lines
+                    ]
+                    for x, stack, lines, by in ((a, left, rows, down), (b, right, own, on))
+                )
+                pairs = zip(totals, itertools.product(xs, ys), strict=True)
+                totals = [total.plus_product(*pair) for total, pair in pairs]
+            return totals
+
+        totals = [team.code.constant(0, a.accumulator)] * (len(rows) * len(own))
+        step = a.terms if a.terms <= _LONGEST_UNROLLED_SUM else _TERMS_OF_A_STEP
+        totals = _in_blocks(team, a.terms, step, added, totals)
+        shift = shifted.offset(sums, (of_stack, down, on))
+        for (i, j), total in zip(itertools.product(rows, own), totals, strict=True):
+            team.write(sums, sums.table[[nth[0]], i, j], total, team.always, shift or zero)
+
+    def nested(extents: list[tuple[int, int]], *outer: range | Scalar | list) -> list[Scalar]:
+        given = [each for each in outer if not isinstance(each, list)]
+        if extents:
+            _in_blocks(team, *extents[0], functools.partial(nested, extents[1:], *given), [])
+        else:
+            tile(*given)  # type: ignore[arg-type]
+        return []
+
+    nested([(count, 1), (m, height), (n, width)])
+    return sums.moved(lambda table: table.ravel()[np.argsort(places.ravel())].reshape(result.shape))
+
+
+def _tile(team: Team, factor: Factor) -> tuple[int, int]:
+    """Its sums take half of the registers."""
+    sums = team.vector_registers // (4 if dtypes.is_complex(factor.accumulator) else 2)
+    return (height := 4 if sums >= 16 else 2), sums // height
+
+
+def _as_stack(team: Team, factor: Factor, lines: np.ndarray) -> Value:
+    """Returns it by matrix, by row or column of the result, and by term."""
+    stack = factor.value.moved(lambda table: table.ravel()[factor.elements[lines]])
+    return shifted.evenly_spaced(team, stack)
+
+
+def _in_blocks(
+    team: Team, count: int, size: int, step: Callable[..., list[Scalar]], carried: list[Scalar]
+) -> list[Scalar]:
+    """Calls `step` with a block's indices, what is added to them at run time, and the carry."""
+    code, (blocks, rest) = team.code, divmod(count, size)
+    if blocks > 1:
+        scale = code.constant(size, INDEX)
+        carried = team.loop(blocks, carried, lambda nth, x: step(range(size), nth * scale, x))
+    elif blocks:
+        carried = step(range(size), None, carried)
+    return step(range(count - rest, count), None, carried) if rest else carried

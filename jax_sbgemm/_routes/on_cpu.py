@@ -1,0 +1,117 @@
+"""The kernel route on a CPU, where a formula runs as a region of one op, and when that pays."""
+
+import math
+from collections.abc import Callable
+
+import jax
+
+from jax_sbgemm._compat import versions
+from jax_sbgemm._ir import Cpu, Formula, ceil_divide, dtypes, round_up, unique, within, without
+from jax_sbgemm._ir.geometry import find_geometry, long_labels
+from jax_sbgemm._kernels import calibration
+from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, CPU_ELEMENT
+
+MOST_NUMBERS = 1024  # Of one problem in an array. A complex element counts twice.
+_LEAST_LEAD = 1.2  # The estimates are rough.
+_LIBRARY_TILE, _LONGEST_NARROW_SIDE = 16, 6
+
+
+# The region compiler builds on the routes, so it adds itself here. It takes the batch's labels too.
+compilers: list[Callable[[Formula, str, Cpu], jax.Array]] = []
+
+
+def apply(formula: Formula, cpu: Cpu) -> jax.Array:
+    batch = batch_of(formula.with_types())
+    assert batch is not None
+    return compilers[0](formula, batch, cpu)
+
+
+def batch_of(formula: Formula) -> str | None:
+    """Returns the labels whose problems go to a vector's lanes, or None if none would fit.
+
+    They are all the result's, or all summed over.
+    """
+    kept, summed = (long_labels(formula, x) for x in (formula.labels, formula.summed))
+    if formula.is_product:
+        own = within(kept, "".join(find_geometry(formula).batch))
+    else:
+        scalars = "".join(term.scale.labels for term in formula.terms if term.scale)
+        own = within(kept, formula.labels[:-2] + scalars)
+    orders = [unique(own + kept)]
+    if not own and formula.extent(summed) > formula.extent(kept):
+        orders.insert(0, summed)
+    for order in orders:
+        for count in range(len(own), len(order) + 1):
+            if _count_numbers(formula, batch := order[:count]) <= MOST_NUMBERS:
+                is_counted = formula.extent(batch) < 1 << 31
+                return within(kept + summed, batch) if is_counted else None
+    return None
+
+
+def refusal(formula: Formula) -> str:
+    if formula.has_work and batch_of(formula) is None:
+        return f"on a CPU it takes matrices of up to {MOST_NUMBERS:,} numbers, with short sums"
+    return ""
+
+
+def objection(formula: Formula, cpu: Cpu) -> str:
+    if (batch := batch_of(formula)) is None or not formula.has_product:
+        return "on a CPU, XLA's own loop is as fast"
+    is_faster = dot_seconds(formula, cpu) > _LEAST_LEAD * _seconds(formula, batch, cpu)
+    return "" if is_faster else "XLA's own product is about as fast"
+
+
+def dot_seconds(formula: Formula, cpu: Cpu) -> float:
+    """Returns the least that XLA's own product takes on one core."""
+    geometry, loops_well = find_geometry(formula), versions.CPU_LOOPS_OVER_DOTS
+    (m, n, k), factors = geometry.mnk, formula.terms[0].factors
+    # XLA joins a batch axis that one factor lacks to the other's rows or columns.
+    batch = [x for x in geometry.batch if all(geometry.stride(each, x) for each in factors)]
+    fmas = _count_fmas(formula) * _words(formula)
+    if dtypes.is_complex(formula.accumulator):
+        of_matrix, rate = calibration.CPU_COMPLEX_LIBRARY
+    elif min(m, n, k) == 1:
+        of_matrix, rate = calibration.CPU_LOOP
+    elif batch and (max(m, n, k) < 8 if loops_well else min(m, n, k) < 4):
+        of_matrix, rate = calibration.CPU_LOOP if loops_well else calibration.CPU_OLDER_LOOP
+    else:
+        of_matrix, rate = calibration.CPU_LIBRARY
+        rate //= 1 + dtypes.is_integer(formula.dtype)
+        fmas = fmas // n * round_up(n, _LIBRARY_TILE) if batch else fmas
+    cycles = geometry.extent(*batch) * of_matrix + fmas / rate
+    if not (batch or loops_well) and 1 < max(min(m, n), k) <= _LONGEST_NARROW_SIDE:
+        cycles += formula.extent(formula.labels) / min(m, n) * calibration.CPU_NARROW_ROW
+    # XLA converts narrow types in passes of their own.
+    passes = 4 if dtypes.is_half(formula.dtype) else 1
+    return passes * _moving_seconds(formula, cpu) + cycles / CPU_CLOCK
+
+
+def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
+    problems, width = formula.extent(batch), cpu.vector_bytes // (4 * _words(formula))
+    arrays = (x for x in (*formula.operands, formula.result) if within(x.labels, batch))
+    numbers = sum(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
+    cycles = _count_fmas(formula) / problems + CPU_ELEMENT * numbers
+    computing = ceil_divide(problems, width) * cycles / CPU_CLOCK
+    return CPU_CALL + math.hypot(computing, _moving_seconds(formula, cpu))
+
+
+def _count_numbers(formula: Formula, batch: str) -> int:
+    arrays = (*formula.operands, formula.result)
+    return max(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
+
+
+def _count_fmas(formula: Formula) -> int:
+    return formula.term_count * _parts(formula) ** 2
+
+
+def _parts(formula: Formula) -> int:
+    return 1 + dtypes.is_complex(formula.accumulator)
+
+
+def _words(formula: Formula) -> int:
+    """Counts the 32-bit words of a part of the accumulator."""
+    return max(formula.accumulator.itemsize // _parts(formula) // 4, 1)
+
+
+def _moving_seconds(formula: Formula, cpu: Cpu) -> float:
+    return sum(each.nbytes for each in (*formula.operands, formula.result)) / cpu.bandwidth

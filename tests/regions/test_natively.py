@@ -1,0 +1,95 @@
+"""The tests of what regions compute, on the CPU target. Their modules run them for a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import random_regions
+from hard_values import DTYPES, assert_identical, parts
+from region_forcing import run
+from region_variants import REGION_VARIANTS
+from test_elementwise import near_ties, rounded_once
+from test_elementwise import test_functions as check_functions
+from test_spectra import (
+    test_eigh_is_stable as check_eigh,
+)
+from test_spectra import (  # noqa: F401
+    test_graded_matrices_keep_their_small_values,
+    test_the_bounds_hold_for_many_small_matrices,
+)
+from test_spectra import (
+    test_qr_is_stable_and_has_lapacks_signs as check_qr,
+)
+from test_spectra import (
+    test_svd_is_stable as check_svd,
+)
+from test_stock_answers import ANSWERS
+
+pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64", "int8", "uint64"])
+def test_functions(dtype):
+    check_functions(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
+@np.errstate(all="ignore")
+def test_a_conversion_to_16_bits_rounds_once(dtype):
+    x, halves = near_ties(dtype)[:, None], DTYPES[:2]
+    results = run(lambda x: [x.astype(each) for each in halves], x, any_start=True)
+    assert_identical(results, [rounded_once(x, each) for each in halves])
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_angles_beside_a_multiple_of_a_quarter_turn(name, dtype):
+    x = (np.unique(np.geomspace(1, 1e10, 9999).round()) * (np.pi / 2)).astype(dtype)[:, None]
+    exact = getattr(np, name)(parts(x)[..., 0]).astype(dtype)
+    np.testing.assert_array_max_ulp(run(getattr(jnp, name), x, any_start=True), exact, 3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n"),
+    [("float32", 3, 3), ("complex64", 5, 8), ("float64", 13, 6), ("float32", 16, 16)],
+)
+def test_decompositions(dtype, m, n):
+    check_eigh(dtype, n, None)
+    check_svd(dtype, m, n, None)
+    check_qr(dtype, m, n, None)
+
+
+@pytest.mark.parametrize(
+    "variant", {(x.program, x.dtype): x for x in REGION_VARIANTS if x.size < 14}.values(), ids=str
+)
+def test_variants(variant):
+    variant.check()
+
+
+@pytest.mark.parametrize("number", range(15))
+def test_random_programs(number):
+    random_regions.draw(1, number, sizes=range(1, 8)).check()
+
+
+def test_no_answer_of_stocks_becomes_nan_or_inf():
+    def answers(*xs):
+        pairs = zip(ANSWERS.values(), xs[::2], xs[1::2], strict=True)
+        return jnp.stack([f(x, y).astype("float32") for (f, _, _), x, y in pairs])
+
+    xs = [np.full((70, 4), x, "float32") for _, given, _ in ANSWERS.values() for x in given]
+    f = jax.vmap(answers)
+    ours, stock = run(f, *xs, any_start=True)[0, :, 0], np.asarray(jax.jit(f)(*xs))[0, :, 0]
+    rows = zip(ANSWERS, ours, stock, strict=True)
+    assert not [x for x in rows if np.isfinite(x[2]) and not np.isclose(*x[1:], atol=1e-6)]
+
+
+@pytest.mark.parametrize("f", [jnp.matmul, lambda a, b: a @ a / b, lambda a, b: (a @ b).sum(1)])
+def test_bf16_is_as_precise_as_stock_where_it_becomes_f32(f):
+    def widened(a, b):
+        return f(a, b).astype("float32")
+
+    a, b = (oracle.random((99, 3, 3), "bfloat16", seed) for seed in (0, 1))
+    exact = f(oracle.widen(a), oracle.widen(b))
+    ours, stock = (abs(x - exact).mean() for x in (run(widened, a, b), jax.jit(widened)(a, b)))
+    assert ours <= 1.05 * stock + 1e-7
