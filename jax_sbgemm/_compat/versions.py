@@ -18,6 +18,7 @@ CPU_OVERWRITES_INPUTS = (0, 11, 1) <= jax.__version_info__ < (0, 12, 2)
 # The rules of XLA's simplifier that only some versions have: see _jaxprs/simplifying.
 XLA_MERGES_CONSTANTS = jax.__version_info__ < (0, 12, 0)
 XLA_SPLITS_LOGS_OF_POWERS = jax.__version_info__ < (0, 12, 1)
+CPU_INVERTS_BROADCAST_DIVISORS = jax.__version_info__ < (0, 12, 1)
 XLA_MERGES_DIVISIONS = jax.__version_info__ < (0, 12, 2)
 XLA_GATHERS_BY_ONE_HOT = jax.__version_info__ >= (0, 12, 1)
 # From here, XLA on a GPU fuses a normalization along any one axis, and not only along the last.

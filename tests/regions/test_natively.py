@@ -1,5 +1,10 @@
 """The tests of what regions compute, on the CPU target. Their modules run them for a GPU."""
 
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +75,14 @@ def test_variants(variant):
 @pytest.mark.parametrize("number", range(15))
 def test_random_programs(number):
     random_regions.draw(1, number, sizes=range(1, 8)).check()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="XLA's FMAs cannot be turned off")
+def test_random_expressions():
+    """They need a process with other flags."""
+    fuzzer = Path(__file__).parents[1] / "fuzz.py"
+    options = "--expressions", "--cpu", "--cases=10", "--workers=1"
+    subprocess.run([sys.executable, fuzzer, *options], check=True)
 
 
 def test_no_answer_of_stocks_becomes_nan_or_inf():

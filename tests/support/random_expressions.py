@@ -7,10 +7,13 @@ finite, a region's must be close to it.
 import random
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import region_forcing
 from stock_on_gpu import stock_values
+
+from jax_sbgemm._routes import machine
 
 COUNT, BATCH = 12, 1000
 TOLERANCES = {"float32": 1e-4, "float64": 1e-12}
@@ -92,7 +95,9 @@ class Program:
 
         arguments = self.arguments()
         results = region_forcing.run(joined, *arguments, lanes=self.lanes, any_start=True)[..., 0]
-        expected = np.stack(stock_values(self.function, *arguments), 1)
+        for_gpu = machine.describe(jax.default_backend()).gpu
+        stock = stock_values if for_gpu else region_forcing.on_cpu
+        expected = np.stack(stock(self.function, *arguments), 1)
         with np.errstate(all="ignore"):
             bound = TOLERANCES[self.dtype] * abs(expected) + np.finfo(self.dtype).tiny
             wrong = np.isfinite(expected) & ~(abs(results - expected) <= bound)

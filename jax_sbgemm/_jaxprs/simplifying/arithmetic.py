@@ -125,6 +125,15 @@ def _divide(facts: Facts, result: Any, x: Any, y: Any) -> Replacement | None:
     return None
 
 
+def over_a_broadcast(facts: Facts, equation: Any) -> Replacement | None:
+    """x / broadcast(y) = x * broadcast(1 / y), for real numbers."""
+    (result,), (x, y) = equation.outvars, equation.invars
+    is_lone = facts.is_broadcast(y, result) and not facts.is_broadcast(x, result)
+    if not is_lone or facts.is_constant(y) or y.aval.dtype.kind == "c":
+        return None
+    return Replacement(lambda x, y: lax.mul(x, _inverse(y)), (x, y))
+
+
 def _as_one_division(facts: Facts, result: Any, x: Any, y: Any) -> Replacement | None:
     above, below = _quotient(facts, result, x), _quotient(facts, result, y)
     if above and below:

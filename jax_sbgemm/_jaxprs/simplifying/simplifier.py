@@ -31,6 +31,8 @@ def simplify(jaxpr: core.Jaxpr, platform: str) -> core.Jaxpr:
 def _rules(platform: str) -> list[tuple[str, Rule]]:
     """Pairs of a primitive's name and a rule. The first that applies is taken."""
     rules: list[tuple[str, Rule]] = [(name, _on_floats) for name in arithmetic.RULES]
+    if platform == "cpu" and versions.CPU_INVERTS_BROADCAST_DIVISORS:
+        rules.insert(0, ("div", arithmetic.over_a_broadcast))
     rules.append(("reduce_sum", sums.negated_sum))
     if platform == "cuda" and versions.XLA_GATHERS_BY_ONE_HOT:
         rules.append(("dot_general", sums.one_hot_dot))

@@ -17,20 +17,20 @@ from jax_sbgemm._regions.cpu.instructions import ON_COMPLEX, ON_REALS
 from jax_sbgemm._regions.cpu.memory import Scratch, count_parts, stored_type
 from jax_sbgemm._regions.cpu.vectors import I32, I64, Function, Vector
 from jax_sbgemm._regions.ir import Region
-from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, bits_type
+from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, TooLong, bits_type
 from jax_sbgemm._regions.scalar.opcodes import BARRIERS, Opcode
 
 _COMMON = "ptr %buffers, ptr noalias dereferenceable({}) %scratch, i32 %problems"
 # A frame of spilled vectors may span many pages.
 _ATTRIBUTES = 'attributes #0 = { noinline nounwind "probe-stack"="inline-asm" }'
 _CYCLES_OF_A_COPY = 15
+_MOST_INSTRUCTIONS = 36_000  # LLVM takes about a second for 10,000.
 
 
 class Kernel(NamedTuple):
     source: str
     scratch_bytes: int
     cycles: float  # For one group of problems, with its arrays in the cache.
-    length: int  # In instructions.
 
 
 def write_kernel(region: Region, program: Program, width: int) -> Kernel:
@@ -51,7 +51,7 @@ def write_kernel(region: Region, program: Program, width: int) -> Kernel:
         writer.add_up(main, buffer)
     main.define(f"{common}, i32 %part, i32 %start, i32 %groups", name="@sbgemm")
     source = "\n".join([*writer.module.values(), _ATTRIBUTES])
-    return Kernel(source, writer.scratch.nbytes, body.cycles + main.cycles, len(body.lines))
+    return Kernel(source, writer.scratch.nbytes, body.cycles + main.cycles)
 
 
 def _parts(value: Vector | Complex) -> list[Vector]:
@@ -74,6 +74,8 @@ class _Writer:
 
     def write_block(self, f: Function, block: Sequence[Scalar]) -> None:
         for each in (x for x in block if x.opcode not in (*BARRIERS, Opcode.AWAIT_COPIES)):
+            if len(f.lines) > _MOST_INSTRUCTIONS:
+                raise TooLong
             f.repeats = each.repeats
             if each.opcode is Opcode.LOOP:
                 self._loop(f, each)

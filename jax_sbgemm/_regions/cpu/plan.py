@@ -16,10 +16,9 @@ from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.team import Style
 from jax_sbgemm._regions.ops import count_terms
-from jax_sbgemm._regions.scalar.code import TooLong, walk
+from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
-# LLVM takes about a second for 10,000 instructions.
-_MOST_INSTRUCTIONS, _MOST_TERMS = 36_000, 300_000
+_MOST_TERMS = 300_000
 _MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
 # A thread takes a part of the batch at a time. A briefer part is not worth waking one.
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
@@ -91,11 +90,13 @@ def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
         return None
     try:
         program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
+        width = min(most_width, cpu.vector_bytes // _element_bytes(program))
+        kernel = write_kernel(region, program, width)
     except TooLong:
         return None
+    return CpuPlan(region, width, *kernel) if kernel.scratch_bytes <= _MOST_SCRATCH_BYTES else None
+
+
+def _element_bytes(program: Program) -> int:
     doubles = [dtypes.is_double(x.dtype) for x in walk(program.body) if x.dtype.kind in "fc"]
-    is_double = 4 * sum(doubles) > len(doubles)
-    width = min(most_width, cpu.vector_bytes // (8 if is_double else 4))
-    source, scratch_bytes, cycles, length = write_kernel(region, program, width)
-    fits = length <= _MOST_INSTRUCTIONS and scratch_bytes <= _MOST_SCRATCH_BYTES
-    return CpuPlan(region, width, source, scratch_bytes, cycles) if fits else None
+    return 8 if 4 * sum(doubles) > len(doubles) else 4
