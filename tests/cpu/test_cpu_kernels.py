@@ -72,6 +72,12 @@ def test_shapes(dtype, sizes, a_batch, b_batch, transpose):
     assert_gemm(sb.gemm(a, b, transpose=transpose, route="kernel"), a, b, transpose=transpose)
 
 
+@pytest.mark.parametrize("chosen", ["auto", "xla"])
+def test_a_transposed_bf16_product_sums_in_f32(chosen):
+    a, b = jnp.ones((1000, 7), "bfloat16"), jnp.ones((32, 1000, 1), "bfloat16")
+    np.testing.assert_array_equal(sb.gemm(a, b, transpose="TN", route=chosen), 1000)
+
+
 def test_zeros_ignore_nan_and_a_shared_factor_has_its_gradient():
     def loss(shared, alpha, route):
         return jnp.sin(sb.gemm(a, shared, np.nan * a, alpha=alpha, beta=0, route=route)).sum()

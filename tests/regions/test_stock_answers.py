@@ -34,6 +34,7 @@ ANSWERS = {
         (INF, 0),
         0,
     ),
+    "mask over a root": (lambda x, y: (y > 0) / jnp.sqrt(x), (0, 0), 0),
     "broadcast mask": (lambda x, y: (y[0] > 0) * x, (NAN, 0), NAN),
     "integer mask": (lambda x, y: (y > 0).astype("int32") * x, (NAN, 0), NAN),
     "mask in a dot": (lambda x, y: (y > 0).astype(x.dtype) @ x + y, (NAN, 0), 0),

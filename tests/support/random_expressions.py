@@ -7,13 +7,10 @@ finite, a region's must be close to it.
 import random
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import region_forcing
 from stock_on_gpu import stock_values
-
-from jax_sbgemm._routes import machine
 
 COUNT, BATCH = 12, 1000
 TOLERANCES = {"float32": 1e-4, "float64": 1e-12}
@@ -95,8 +92,7 @@ class Program:
 
         arguments = self.arguments()
         results = region_forcing.run(joined, *arguments, lanes=self.lanes, any_start=True)[..., 0]
-        for_gpu = machine.describe(jax.default_backend()).gpu
-        stock = stock_values if for_gpu else region_forcing.on_cpu
+        stock = stock_values if region_forcing.is_for_gpu() else region_forcing.on_cpu
         expected = np.stack(stock(self.function, *arguments), 1)
         with np.errstate(all="ignore"):
             bound = TOLERANCES[self.dtype] * abs(expected) + np.finfo(self.dtype).tiny

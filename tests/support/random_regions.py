@@ -77,6 +77,8 @@ def cancelling(rng, x, y, at):
 
 def far_scales(rng, x, y, at):
     """In f32, the product would overflow if a factor applied after it."""
+    if not region_forcing.is_for_gpu():  # A CPU would flush the cotangent to zero.
+        x, y = lax.stop_gradient((x, y))
     large = bounded(x) * 2.0**65, bounded(y) * 2.0**65
     return jnp.matmul(*(jnp.where(at[0] > len(x), 0, each) / 8 for each in large)) * 2.0**-124
 

@@ -15,6 +15,7 @@ from jax_sbgemm._regions.form import alternative, choice, finding, starts
 from jax_sbgemm._regions.ops import is_view
 from jax_sbgemm._regions.scalar import checks as scalar_checks
 from jax_sbgemm._regions.scalar.code import TooLong
+from jax_sbgemm._routes import machine
 
 # Longer than the planner's. Beyond it a kernel can take minutes to compile, so the region is cut.
 LONGEST_CODE = 13_000
@@ -63,6 +64,11 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False):
             patch.setattr(starts, "batches", batches)
             patch.setattr(starts, "in_order", lambda x: [y for y in x.positions if batches(x, y)])
         yield regions
+
+
+def is_for_gpu():
+    """A real or an emulated one."""
+    return bool(machine.describe(jax.default_backend()).gpu)
 
 
 def held(regions):

@@ -117,10 +117,12 @@ def _divide(facts: Facts, result: Any, x: Any, y: Any) -> Replacement | None:
         return _scaled(facts, result, x, 1 / value) if (value := facts.scalar(y)) else None
     if power := _producer(facts, result, y, "pow"):
         return elementwise(result, lambda x, y, z: x * lax.pow(y, -z), x, *power.invars)
-    may_merge = versions.XLA_MERGES_DIVISIONS and not _is_lone_root(facts, result, y)
+    is_root = _is_lone_root(facts, result, y)
+    may_merge = versions.XLA_MERGES_DIVISIONS and not is_root
     if may_merge and (merged := _as_one_division(facts, result, x, y)):
         return merged
-    if facts.is_mask(x) and y.aval.size == 1 < x.aval.size:
+    is_product = (is_root and not facts.is_broadcast(x, result)) or y.aval.size == 1 < x.aval.size
+    if facts.is_mask(x) and is_product:
         return elementwise(result, lambda mask, y: masked(mask, _inverse(y)), bools_of(facts, x), y)
     return None
 
@@ -156,7 +158,7 @@ def _quotient(facts: Facts, result: Any, atom: Any) -> tuple[Any, Any] | None:
 
 
 def _is_lone_root(facts: Facts, result: Any, divisor: Any) -> bool:
-    """XLA multiplies by its reciprocal, which changes only the rounding."""
+    """XLA multiplies by its reciprocal. But for a mask, that changes only the rounding."""
     root = _producer(facts, result, divisor, "sqrt", "rsqrt")
     return bool(root) and divisor.aval.dtype.kind != "c" and facts.is_used_once(divisor)
 

@@ -24,15 +24,14 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         batch = within(labels, within(a.labels, b.labels))
         a = _ordered(a, batch + without(labels, b.labels) + formula.summed)
         b = _ordered(b, batch + without(labels, a.labels)[:-1] + formula.summed + labels)
-    rounded = _is_rounded_by_xla(formula, device)
-    narrow = rounded or stays_narrow(formula, device)
+    narrow = stays_narrow(formula, device)
     allowed: Any = precision.effective(formula)
     # einsum reverses its operands, so this order gives the dot that `jnp.matmul` would.
     product = jnp.einsum(
         f"{b.labels},{a.labels}->{labels}",
         *(each.value if narrow else elementwise.load(each, formula.accumulator) for each in (b, a)),
         precision=allowed,
-        preferred_element_type=formula.dtype if rounded else formula.accumulator,
+        preferred_element_type=formula.accumulator,
     )
     result = elementwise.finish_product(formula, product, labels)
     if device.platform == "cuda" and may_call_cublas(formula.with_types()):
@@ -46,17 +45,11 @@ def _ordered(operand: Operand, order: str) -> Operand:
     return replace(operand, value=value, labels=labels)
 
 
-def _is_rounded_by_xla(formula: Formula, device: Device) -> bool:
-    """On a CPU a bare bf16 dot sums in f32 too, and spares the passes that convert."""
-    types = [each.value.dtype.name for each in (*formula.operands, formula.result)]
-    a, b = formula.terms[0].factors
-    one_dot = not without(formula.summed, within(a.labels, b.labels)) and device.alone
-    plain = formula.accumulator.name == "float32" and formula.precision in precision.LEVELS
-    return device.platform == "cpu" and types == ["bfloat16"] * 3 and one_dot and plain
-
-
 def stays_narrow(formula: Formula, device: Device) -> bool:
-    """The matrix units take halves and fp8 as they are. XLA's CPU backend lacks some such dots."""
+    """The matrix units take halves and fp8 as they are.
+
+    XLA's CPU backend lacks some such dots, and may sum a transposed one in bf16.
+    """
     a, b = (factor.value.dtype for factor in formula.terms[0].factors)
     fp8 = all(each.name.startswith("float8") for each in (a, b))
     narrow = fp8 or (a == b and dtypes.is_half(a))
