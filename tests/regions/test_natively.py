@@ -34,9 +34,17 @@ from test_stock_answers import ANSWERS
 pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64", "int8", "uint64"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_functions(dtype):
     check_functions(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_quotient_of_tiny_complex_numbers(dtype):
+    z, w = np.array([[20 + 500j, 3 - 1j]], dtype), np.array([[9 - 300j, 100 + 2j]], dtype)
+    tiny = np.finfo(dtype).tiny
+    quotient = run(jnp.divide, *(np.tile(x * tiny, (9, 1)) for x in (z, w)), any_start=True)
+    np.testing.assert_allclose(quotient[:1], z / w, rtol=4 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])

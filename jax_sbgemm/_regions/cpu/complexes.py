@@ -41,9 +41,19 @@ def equal(z: Complex, w: Complex) -> Vector:
     return z.real.equals(w.real) & z.imag.equals(w.imag)
 
 
+def _clear_of_underflow(z: Complex, w: Complex) -> list[Complex]:
+    """Scales both alike, so that no term of their quotient that matters is flushed to zero."""
+    limits = np.finfo(w.real.dtype)
+    least, scale = float(limits.tiny) / float(limits.eps) ** 2, 2.0 ** (limits.maxexp // 2 - 4)
+    first, second = (abs(x.real).call("maxnum", abs(x.imag)) for x in (z, w))
+    is_tiny = (first.call("minnum", second) < least) & (first < scale) & (second < 1)
+    factor = is_tiny.select(scale, first.like(1))
+    return [scaled(z, factor), scaled(w, factor)]
+
+
 def divide(z: Complex, w: Complex) -> Complex:
     """Smith's way, and then C's rules for zeros and infinities."""
-    (a, b), (c, d) = z, w
+    (a, b), (c, d) = z, w = _clear_of_underflow(z, w)
     pick = (abs(c) >= abs(d)).select
     ratio = pick(d, c) / pick(c, d)
     size = pick(c, d) + pick(d, c) * ratio
