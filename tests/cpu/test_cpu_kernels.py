@@ -1,6 +1,7 @@
 """The CPU's kernels: their route, their memory, their threads, and where their code may run."""
 
 import ctypes
+import functools
 import mmap
 import os
 import pickle
@@ -72,10 +73,19 @@ def test_shapes(dtype, sizes, a_batch, b_batch, transpose):
     assert_gemm(sb.gemm(a, b, transpose=transpose, route="kernel"), a, b, transpose=transpose)
 
 
-@pytest.mark.parametrize("chosen", ["auto", "xla"])
-def test_a_transposed_bf16_product_sums_in_f32(chosen):
-    a, b = jnp.ones((1000, 7), "bfloat16"), jnp.ones((32, 1000, 1), "bfloat16")
-    np.testing.assert_array_equal(sb.gemm(a, b, transpose="TN", route=chosen), 1000)
+@pytest.mark.parametrize("batches", [((), ()), ((), (32,)), ((3,), ()), ((3,), (3,))])
+@pytest.mark.parametrize(("m", "n"), [(7, 1), (1, 9), (40, 33)])
+def test_xlas_bf16_product_sums_in_f32_however_its_factors_lie(batches, m, n):
+    def products(a, b):
+        multiply = functools.partial(sb.gemm, route="xla")
+        return multiply(a, b, transpose="TT"), multiply(a.mT, b.mT), multiply(b, a).mT
+
+    a, b = (
+        jnp.ones((*batches[0], 1000, m), "bfloat16"),
+        jnp.ones((*batches[1], n, 1000), "bfloat16"),
+    )
+    for each in jax.jit(products)(a, b):
+        np.testing.assert_array_equal(each, 1000)
 
 
 def test_zeros_ignore_nan_and_a_shared_factor_has_its_gradient():

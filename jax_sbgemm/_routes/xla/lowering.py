@@ -24,14 +24,17 @@ def apply(formula: Formula, device: Device) -> jax.Array:
         batch = within(labels, within(a.labels, b.labels))
         a = _ordered(a, batch + without(labels, b.labels) + formula.summed)
         b = _ordered(b, batch + without(labels, a.labels)[:-1] + formula.summed + labels)
-    narrow = stays_narrow(formula, device)
+    if rounded := _is_rounded_by_xla(formula, device):
+        # XLA would sum in bf16 if it folded a transpose into the dot.
+        a, b = (replace(x, value=lax.optimization_barrier(x.value)) for x in (a, b))
+    narrow = rounded or stays_narrow(formula, device)
     allowed: Any = precision.effective(formula)
     # einsum reverses its operands, so this order gives the dot that `jnp.matmul` would.
     product = jnp.einsum(
         f"{b.labels},{a.labels}->{labels}",
         *(each.value if narrow else elementwise.load(each, formula.accumulator) for each in (b, a)),
         precision=allowed,
-        preferred_element_type=formula.accumulator,
+        preferred_element_type=formula.dtype if rounded else formula.accumulator,
     )
     result = elementwise.finish_product(formula, product, labels)
     if device.platform == "cuda" and may_call_cublas(formula.with_types()):
@@ -45,11 +48,21 @@ def _ordered(operand: Operand, order: str) -> Operand:
     return replace(operand, value=value, labels=labels)
 
 
-def stays_narrow(formula: Formula, device: Device) -> bool:
-    """The matrix units take halves and fp8 as they are.
+def _is_rounded_by_xla(formula: Formula, device: Device) -> bool:
+    """On a CPU a bare bf16 dot of plain matrices sums in f32 too, and is several times as fast."""
+    types = [each.value.dtype.name for each in (*formula.operands, formula.result)]
+    a, b = formula.terms[0].factors
+    columns, summed = without(b.labels, a.labels), within(a.labels, formula.summed)
+    one_dot = not without(formula.summed, within(a.labels, b.labels)) and device.alone
+    plain = formula.accumulator.name == "float32" and formula.precision in precision.LEVELS
+    is_ordered = len(columns) == len(summed) == 1 and bool(without(a.labels, b.labels))
+    return (
+        device.platform == "cpu" and types == ["bfloat16"] * 3 and one_dot and plain and is_ordered
+    )
 
-    XLA's CPU backend lacks some such dots, and may sum a transposed one in bf16.
-    """
+
+def stays_narrow(formula: Formula, device: Device) -> bool:
+    """The matrix units take halves and fp8 as they are. XLA's CPU backend lacks some such dots."""
     a, b = (factor.value.dtype for factor in formula.terms[0].factors)
     fp8 = all(each.name.startswith("float8") for each in (a, b))
     narrow = fp8 or (a == b and dtypes.is_half(a))
