@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from jax_sbgemm._compat import versions
 from jax_sbgemm._cuda import runtime
 from jax_sbgemm._ir.device import KNOWN_GPUS, Device
 from jax_sbgemm._ir.dtypes import SHORT_NAMES
@@ -75,6 +76,8 @@ class EmulatedGpu:
         """With the platform "cuda", `auto` too plans as it would on the GPU."""
         gpu = KNOWN_GPUS["sm_90"]
         monkeypatch.setattr(machine, "describe", lambda name: Device(platform or name, gpu))
+        if platform == "cuda":  # The program is still lowered for the CPU.
+            monkeypatch.setattr(versions, "CPU_INVERTS_BROADCAST_DIVISORS", False)
         monkeypatch.setattr(compiler, "compiled", lambda _, stub, capability: (self.cubin(stub), 0))
 
     def cubin(self, stub):
