@@ -29,6 +29,10 @@ def is_standard(dtype: np.dtype) -> bool:
 
 
 @functools.cache
+def count_parts(dtype: np.dtype) -> int:
+    return 1 + is_complex(dtype)
+
+
 def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 

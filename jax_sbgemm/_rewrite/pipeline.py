@@ -73,10 +73,10 @@ class Pipeline:
         decisions = Decisions(jaxpr, place)
         if not any(map(tags.is_tagged, jaxpr.eqns)):
             return decisions
-        if (count := len(flatten(jaxpr).eqns)) > MOST_EQUATIONS:
-            reason = f"a function has {count:,} operations, and the limit is {MOST_EQUATIONS:,}"
-            return replace(decisions, obstacle=reason)
         with _rare_collections(), platforms.planning_for(self._target.platform):
+            if (count := len(flatten(jaxpr).eqns)) > MOST_EQUATIONS:
+                reason = f"a function has {count:,} operations, and the limit is {MOST_EQUATIONS:,}"
+                return replace(decisions, obstacle=reason)
             for run in self._simplify, self._ragged, self._regions, self._products, self._loops:
                 decisions = run(decisions)
         return decisions

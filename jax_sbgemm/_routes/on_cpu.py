@@ -105,7 +105,7 @@ def _count_fmas(formula: Formula) -> int:
 
 
 def _parts(formula: Formula) -> int:
-    return 1 + dtypes.is_complex(formula.accumulator)
+    return dtypes.count_parts(formula.accumulator)
 
 
 def _words(formula: Formula) -> int:

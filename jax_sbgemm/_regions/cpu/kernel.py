@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.calibration import CPU_ELEMENT
 from jax_sbgemm._regions.cpu import analysis, memory, ports
 from jax_sbgemm._regions.cpu.complexes import Complex
 from jax_sbgemm._regions.cpu.conversions import convert
 from jax_sbgemm._regions.cpu.instructions import ON_COMPLEX, ON_REALS
-from jax_sbgemm._regions.cpu.memory import Scratch, count_parts, stored_type
+from jax_sbgemm._regions.cpu.memory import Scratch, stored_type
 from jax_sbgemm._regions.cpu.vectors import I32, I64, Function, Vector
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, TooLong, bits_type
@@ -94,7 +95,7 @@ class _Writer:
 
     def add_up(self, f: Function, buffer: Buffer) -> None:
         """Stores the sum of the lanes, as this part's term of the sum over the batch."""
-        dtype, count = stored_type(buffer.dtype), buffer.size * count_parts(buffer.dtype)
+        dtype, count = stored_type(buffer.dtype), buffer.size * dtypes.count_parts(buffer.dtype)
         part = ports.argument(f, "%part").cast("sext", I64) * (count * dtype.itemsize)
         terms = f.offset(self._array(f, buffer), part.first())
         with f.loop(str(count)) as (counter, _, _):
@@ -162,7 +163,9 @@ class _Writer:
         access = self._arrays[buffer][1]
         name = self._copy_function(access, self._width, buffer in self._inputs)
         pointers = f"ptr {self._array(f, buffer)}, ptr {self._own(f, buffer)}"
-        elements = buffer.size * count_parts(buffer.dtype) / (1 if buffer.stride else self._width)
+        elements = (
+            buffer.size * dtypes.count_parts(buffer.dtype) / (1 if buffer.stride else self._width)
+        )
         cycles = _CYCLES_OF_A_COPY + CPU_ELEMENT * elements
         f.do(f"call void {name}({pointers}, i32 {step}, i32 %first, i32 %problems)", cycles)
 

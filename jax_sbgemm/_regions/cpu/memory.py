@@ -27,10 +27,6 @@ def stored_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.uint8) if dtype == BOOL else dtype
 
 
-def count_parts(dtype: np.dtype) -> int:
-    return 1 + dtypes.is_complex(dtype)
-
-
 class Scratch:
     def __init__(self, program: Program, width: int) -> None:
         accesses = [each for each in walk(program.body) if each.buffer]
@@ -97,7 +93,7 @@ class Scratch:
         return stored_type(buffer.dtype).itemsize * self.width_of(buffer)
 
     def _pointers(self, buffer: Buffer, at: Vector, offset: int) -> list[str]:
-        f, step, count = at.function, self._bytes_of_part(buffer), count_parts(buffer.dtype)
+        f, step, count = at.function, self._bytes_of_part(buffer), dtypes.count_parts(buffer.dtype)
         if at.width:
             start = f.offset("%scratch", (convert_real(at, I64) * (step * count)).first())
         else:
@@ -106,7 +102,7 @@ class Scratch:
         return [f.offset(start, first + nth * step) for nth in range(count)]
 
     def _lane_pointers(self, buffer: Buffer, at: Vector) -> list[Vector]:
-        f, step, count = at.function, self._bytes_of_part(buffer), count_parts(buffer.dtype)
+        f, step, count = at.function, self._bytes_of_part(buffer), dtypes.count_parts(buffer.dtype)
         at, dtype = at * (count * self.width_of(buffer)), stored_type(buffer.dtype)
         if buffer.stride:
             at += lane_numbers(f, self._width)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax_sbgemm._ir import floor_power_of_two
+from jax_sbgemm._ir import dtypes, floor_power_of_two
 from jax_sbgemm._regions.cpu.conversions import convert_real
-from jax_sbgemm._regions.cpu.memory import LINE_BYTES, count_parts, lane_numbers, stored_type
+from jax_sbgemm._regions.cpu.memory import LINE_BYTES, lane_numbers, stored_type
 from jax_sbgemm._regions.cpu.vectors import I32, I64, Function, Vector
 from jax_sbgemm._regions.ir import CHUNK_BYTES, Access, Digit, Strides
 
@@ -49,7 +49,7 @@ class _Copy:
     def __init__(self, f: Function, access: Access, width: int, is_load: bool) -> None:
         self._f, self._width, self._is_load = f, width, is_load
         self._dtype, self._item = stored_type(access.type.dtype), access.type.dtype.itemsize
-        size, parts = access.size, count_parts(access.type.dtype)
+        size, parts = access.size, dtypes.count_parts(access.type.dtype)
         packed = Strides((Digit(1, 1 << 31, size),), (Digit(1, size, 1),))
         self._digits, element, start, step = access.strides or packed
         at = np.arange(size)

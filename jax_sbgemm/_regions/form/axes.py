@@ -216,7 +216,7 @@ def decomposition(
     if params.get("pivoting") or params.get("subset_by_index", whole) != whole:
         return None
     matrices = (each.shape[-2:] for each in types if len(each.shape) == len(types[0].shape))
-    numbers = max(map(math.prod, matrices)) * (1 + dtypes.is_complex(types[0].dtype))
+    numbers = max(map(math.prod, matrices)) * dtypes.count_parts(types[0].dtype)
     if platforms.planned() == "cpu" and numbers > _MOST_NUMBERS_ON_A_CPU:
         return None
     if equation.primitive.name == "svd" and stays_with_cusolver(types[0], params["compute_uv"]):
