@@ -259,7 +259,7 @@ def test_no_copy_is_left_to_cusolver(name, batch):
     ("name", "dtype", "m", "n", "is_taken"),
     [
         *[(x, dtype, 32, 32, True) for x in THIN for dtype in ("float32", "float64", "complex64")],
-        *[(x, "float64", 64, 32, True) for x in ("svd", "qr")],
+        *[(x, dtype, 64, 32, True) for x in ("svd", "qr") for dtype in ("float64", "complex128")],
         ("qr", "complex128", 64, 35, True),
         *[(x, "complex128", n, n, True) for x in THIN for n in (22, 32)],
         *[(x, "complex128", 64, 64, False) for x in THIN],
@@ -267,6 +267,19 @@ def test_no_copy_is_left_to_cusolver(name, batch):
 )
 def test_the_largest_have_a_kernel(name, dtype, m, n, is_taken):
     assert count_planned(THIN[name], (1000, m, n), dtype) == is_taken
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n"), [(64, 32), (32, 64), (48, 20), (64, 3)])
+def test_matrices_that_spill_are_stable(m, n):
+    def f(a):
+        return *jnp.linalg.svd(a), *THIN["svd"](2 * a), *jnp.linalg.qr(a, "complete")
+
+    a = stacked("complex128", m, n)
+    assert count_planned(f, a.shape, a.dtype) == 3
+    results = jax.device_get(jax.jit(sb.accelerate(f))(a))
+    for own, factors in (a, results[:3]), (2 * a, results[3:6]), (a, results[6:]):
+        spectra.assert_stable(own, *factors)
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def count_lanes(a: ArrayType, *_: ArrayType) -> int:
     def elements(lanes: int) -> int:
         return min(2 * jacobi.count_own_pairs(n, lanes), n) * n
 
-    return fewest_lanes(elements, a.dtype) if n <= _LONGEST_SIDE[count_words(a.dtype)] else 0
+    return fewest_lanes(elements, a.dtype, n) if n <= _LONGEST_SIDE[count_words(a.dtype)] else 0
 
 
 def lower_eigh(team: Team, op: Op, a: Value, *, lower: bool) -> list[Value]:

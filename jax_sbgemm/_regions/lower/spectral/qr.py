@@ -39,8 +39,8 @@ def count_lanes(a: ArrayType, q: ArrayType, *_: ArrayType) -> int:
     def elements(lanes: int) -> int:
         return _count_elements(m, n, _lanes_down(m, n, a.dtype, lanes), lanes)
 
-    is_large = min(m, n) > _LONGEST_SMALL_SIDE
-    return fewest_lanes(elements, a.dtype, _MOST_WORDS_IF_LARGE if is_large else MOST_WORDS)
+    most = _MOST_WORDS_IF_LARGE if min(m, n) > _LONGEST_SMALL_SIDE else MOST_WORDS
+    return fewest_lanes(elements, a.dtype, min(a.shape[-2:]), most)
 
 
 def lower_qr(team: Team, op: Op, a: Value) -> list[Value]:

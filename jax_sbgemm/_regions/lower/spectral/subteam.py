@@ -21,13 +21,17 @@ Rows = list[list[Scalar]]
 
 # Words of a lane's matrices. A whole warp may take more, and spill some.
 MOST_WORDS, MOST_WORDS_IN_A_WARP = 160, 290
+# With no more columns a warp may spill any number, as cuSOLVER takes such tall matrices in turn.
+_NARROW = 32
 _SHRINKING = 2.0**-14
 
 
-def fewest_lanes(elements: Callable[[int], int], dtype: np.dtype, most: int = MOST_WORDS) -> int:
+def fewest_lanes(
+    elements: Callable[[int], int], dtype: np.dtype, columns: int, most: int = MOST_WORDS
+) -> int:
     """`elements` counts a lane's, among so many lanes. Returns 0 if a warp cannot hold them."""
     words = {1 << x: elements(1 << x) * count_words(dtype) for x in range(WARP.bit_length())}
-    otherwise = WARP * (words[WARP] <= MOST_WORDS_IN_A_WARP)
+    otherwise = WARP * (words[WARP] <= MOST_WORDS_IN_A_WARP or columns <= _NARROW)
     return next((lanes for lanes in words if words[lanes] <= most), otherwise)
 
 

@@ -63,7 +63,7 @@ def _lanes_to_rotate(m: int, n: int, dtype: np.dtype, has_vectors: bool) -> int:
     def elements(lanes: int) -> int:
         return (ceil_divide(m, lanes) + ceil_divide(n if has_vectors else 0, lanes)) * n
 
-    return fewest_lanes(elements, dtype)
+    return fewest_lanes(elements, dtype, n)
 
 
 def _decompose(lanes: Subteam, a: Matrix, values: Matrix, *vectors: Matrix) -> None:
