@@ -60,6 +60,21 @@ def test_a_constant_zero_in_a_product_keeps_nan(lanes):
     np.testing.assert_allclose(results, expected, rtol=1e-12)
 
 
+def test_masked_factors_share_their_zero_terms_and_keep_nan():
+    def f(x, y):
+        return (jnp.tri(6)[None] * x).mT @ (jnp.tri(6)[None] * y)
+
+    x, y = oracle.random((2, 216, 6, 6), "float64")
+    for nth, (array, value) in enumerate([(x, np.inf), (y, np.inf), (x, np.nan), (y, -np.inf)]):
+        array.reshape(6, 36, 36)[nth, range(36), range(36)] = value
+    with region_forcing.forced(1) as regions:
+        results = jax.jit(sb.accelerate(f))(x, y)
+    with np.errstate(invalid="ignore"):
+        expected = ((np.tri(6) * x)[..., None] * (np.tri(6) * y)[:, :, None]).sum(1)
+    np.testing.assert_allclose(results, expected, atol=1e-13)
+    assert regions[0].plan.stub.count("plus_product") < 6**3 * 0.6
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_a_forward_derivative_at_zero_takes_its_constants_into_the_kernel(lanes):
     def turn(v):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._regions.ir import CHUNK_BYTES
+from jax_sbgemm._regions.lower import zero_terms
 from jax_sbgemm._regions.lower.splitting import Split, over_lanes
 from jax_sbgemm._regions.lower.team import Share, Team, Value
 from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
@@ -49,14 +50,17 @@ def sums(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
     def added(
         totals: list[Scalar], ks: range, read: Callable[[int, np.ndarray], Scalar]
     ) -> list[Scalar]:
+        totals, zeros = list(totals), [zero_terms.Terms() for _ in pairs]
         for k in ks:
             term = {key: read(key[0], run[k]) for key, run in runs.items()}
             if factors[0].terms == 1:  # As in XLA, a lone term keeps the sign of its zero.
                 return [term[a] * term[b] for a, b in pairs]
-            totals = [
-                x.plus_product(term[a], term[b]) for x, (a, b) in zip(totals, pairs, strict=True)
-            ]
-        return totals
+            for nth, (a, b) in enumerate(pairs):
+                if term[a].is_zero_or_nan or term[b].is_zero_or_nan:
+                    zeros[nth][k] = term[a], term[b]
+                else:
+                    totals[nth] = totals[nth].plus_product(term[a], term[b])
+        return zero_terms.added(totals, zeros) if any(zeros) else totals
 
     def k_tile(counter: Scalar, totals: list[Scalar]) -> list[Scalar]:
         shifts = [counter * team.code.constant(_step(each, size), INDEX) for each in factors]

@@ -61,6 +61,7 @@ class Scalar:
     immediates: tuple[int, ...]
     repeats: float  # How often it runs, in the loops around it.
     constant: Any = None  # Its value, if that is known.
+    is_zero_or_nan: bool = False
     block: Sequence["Scalar"] = ()  # A loop's body.
     buffer: Buffer | None = None
     bases: tuple[int, ...] = ()  # Each lane's base address, as far as it is known when compiling.
@@ -165,7 +166,9 @@ class Code:
         """Returns a pure function of the operands."""
         key = opcode, dtype, operands, immediates
         if (scalar := self._numbered.get(key)) is None:
-            scalar = self._simplified(opcode, dtype, operands) or self._append(*key)
+            if not (scalar := self._simplified(opcode, dtype, operands)):
+                scalar = self._append(*key)
+                scalar.is_zero_or_nan = dtype in _REALS and _gives_zero_or_nan(opcode, operands)
             self._numbered[key] = scalar
         return scalar
 
@@ -175,6 +178,7 @@ class Code:
             array = np.asarray(value).astype(dtype)
         scalar = self.apply(Opcode.CONSTANT, dtype, immediates=_bits(array))
         scalar.constant = array.item()
+        scalar.is_zero_or_nan = dtype in _REALS and scalar.constant == 0
         return scalar
 
     def load(self, buffer: Buffer, at: Address) -> Scalar:
@@ -305,6 +309,18 @@ class Code:
             scalar := Scalar(self, opcode, dtype, operands, immediates, self._repeats)
         )
         return scalar
+
+
+def _gives_zero_or_nan(opcode: Opcode, operands: Sequence[Scalar]) -> bool:
+    are = [each.is_zero_or_nan for each in operands]
+    match opcode:
+        case Opcode.ADD | Opcode.SUB | Opcode.NEG:
+            return all(are)
+        case Opcode.MUL:
+            return any(are)
+        case Opcode.FMA:
+            return are[0] and any(are[1:])
+    return False
 
 
 def bits_type(dtype: np.dtype) -> np.dtype:
