@@ -9,6 +9,7 @@
 #include <shared_mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "handlers.h"
 
@@ -80,25 +81,42 @@ void* ThreadsScratch(size_t bytes) {
   return lines.data();
 }
 
+// A thread starts on the same stretch of the batch in every call, as its cache may still have that.
+size_t ThreadsNumber() {
+  static std::atomic<size_t> count{0};
+  thread_local size_t number = count++;
+  return number;
+}
+
 // The parts depend only on the batch, so a sum over it has one order whoever takes them.
 struct Job : std::enable_shared_from_this<Job> {
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> taken{0};
+  };
+
   Kernel kernel;
   std::vector<void*> buffers;
   int64_t problems, width, groups_of_part, scratch_bytes, parts;
   ffi::ThreadPool* pool;
-  std::atomic<int64_t> next{0}, done{0}, helpers_to_wake{0};
+  std::vector<Stretch> stretches;
+  std::atomic<int64_t> done{0}, helpers_to_wake{0};
 
   // The call waits while a part is taken and not done. Only then do its pool and buffers last.
   void Work() {
     void* scratch = ThreadsScratch(scratch_bytes);
     ScopedFlush flush;
-    bool has_woken = false;
-    for (int64_t part; (part = next++) < parts; ++done) {
-      if (!std::exchange(has_woken, true)) WakeHelpers();
-      int64_t start = part * groups_of_part * width;
-      int64_t groups = std::min(groups_of_part, (problems - start + width - 1) / width);
-      kernel(buffers.data(), scratch, problems, part, start, groups);
+    int64_t count = stretches.size(), finished = 0;
+    for (int64_t turn = 0; turn < count; ++turn) {
+      int64_t nth = (ThreadsNumber() + turn) % count;
+      int64_t first = parts * nth / count, end = parts * (nth + 1) / count;
+      for (int64_t part; (part = first + stretches[nth].taken++) < end; ++finished) {
+        if (!finished) WakeHelpers();
+        int64_t start = part * groups_of_part * width;
+        int64_t groups = std::min(groups_of_part, (problems - start + width - 1) / width);
+        kernel(buffers.data(), scratch, problems, part, start, groups);
+      }
     }
+    done += finished;
   }
 
   // Waking a thread takes microseconds, so each wakes only a few more.
@@ -138,7 +156,10 @@ ffi::Error Execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
     job->parts = (job->problems + of_part - 1) / of_part;
 
     job->pool = &pool;
-    job->helpers_to_wake = std::min(pool.num_threads(), job->parts / kPartsOfAThread) - 1;
+    int64_t threads =
+        std::max<int64_t>(std::min(pool.num_threads(), job->parts / kPartsOfAThread), 1);
+    job->stretches = std::vector<Job::Stretch>(threads);
+    job->helpers_to_wake = threads - 1;
     job->Work();
     // It waits only for parts that are running, so a busy pool cannot hold it up.
     while (job->done < job->parts) std::this_thread::yield();

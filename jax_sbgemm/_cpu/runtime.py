@@ -15,7 +15,7 @@ TARGET = "jax_sbgemm_cpu_kernel_v1"
 
 # A compiled program may run at any later time, so none is ever dropped.
 _libraries: dict[str, Any] = {}
-_linking = threading.Lock()
+_compiling, _linking = threading.Lock(), threading.Lock()
 
 
 class Code(NamedTuple):
@@ -39,7 +39,9 @@ def prepare() -> Cpu:
 def loaded(source: str, cpu: Cpu) -> Code:
     """Compiles a kernel, through the disk cache. No call of it then has to wait for Python."""
     key = _cache.key(llvm.version(), cpu, source)
-    code, processor = _cache.recall(key, lambda: llvm.compile_module(source, cpu)), _identity(cpu)
+    with _compiling:  # llvmlite takes one at a time anyway, and an equal one then finds the cache.
+        code = _cache.recall(key, lambda: llvm.compile_module(source, cpu))
+    processor = _identity(cpu)
     _load(carried := Code(code, processor, _digest(code, processor)))
     return carried
 

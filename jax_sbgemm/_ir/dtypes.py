@@ -33,6 +33,7 @@ def count_parts(dtype: np.dtype) -> int:
     return 1 + is_complex(dtype)
 
 
+@functools.cache
 def is_half(dtype: np.dtype) -> bool:
     return dtype.name in ("float16", "bfloat16")
 

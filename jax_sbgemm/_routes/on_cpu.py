@@ -12,6 +12,7 @@ from jax_sbgemm._kernels import calibration
 from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, CPU_ELEMENT
 
 MOST_NUMBERS = 1024  # Of one problem in an array. A complex element counts twice.
+_MOST_TERMS_BY_ROWS = 16**3  # Up to here, a kernel with rows for vectors keeps pace with its FMAs.
 _LEAST_LEAD = 1.2  # The estimates are rough.
 _LIBRARY_TILE, _LONGEST_NARROW_SIDE = 16, 6
 
@@ -90,9 +91,20 @@ def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     problems, width = formula.extent(batch), cpu.vector_bytes // (4 * _words(formula))
     arrays = (x for x in (*formula.operands, formula.result) if within(x.labels, batch))
     numbers = sum(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
-    cycles = _count_fmas(formula) / problems + CPU_ELEMENT * numbers
-    computing = ceil_divide(problems, width) * cycles / CPU_CLOCK
-    return CPU_CALL + math.hypot(computing, _moving_seconds(formula, cpu))
+    fmas = _count_fmas(formula) / problems
+    cycles = ceil_divide(problems, width) * (fmas + CPU_ELEMENT * numbers)
+    moving = _moving_seconds(formula, cpu)
+    seconds = math.hypot(cycles / CPU_CLOCK, moving)
+    m, n, k = find_geometry(formula).mnk
+    if (
+        within(batch, formula.labels) == batch
+        and fmas <= _MOST_TERMS_BY_ROWS * _parts(formula) ** 2
+    ):
+        row = n if n > 1 else m
+        used = width // row * row or row / ceil_divide(row, width)  # Of a vector's lanes.
+        cycles = problems * (fmas / min(used, m * n) + k + numbers / width)
+        seconds = min(seconds, max(cycles / CPU_CLOCK, moving))
+    return CPU_CALL + seconds
 
 
 def _count_numbers(formula: Formula, batch: str) -> int:

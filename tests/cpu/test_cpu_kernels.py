@@ -24,17 +24,29 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracle import assert_gemm, operands
 from region_forcing import assert_close, forced, on_cpu
-from region_variants import REGION_VARIANTS
+from region_variants import REGION_VARIANTS, RegionVariant
 
 import jax_sbgemm as sb
 from jax_sbgemm import _cache
 from jax_sbgemm._cpu import llvm, runtime
 from jax_sbgemm._ir import Cpu
+from jax_sbgemm._regions.cpu import arithmetic
+from jax_sbgemm._regions.cpu import plan as cpu_plan
 from jax_sbgemm._routes import machine
 
 pytestmark = pytest.mark.no_gpu
 ARM = Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-VARIANTS = [*{each.program: each for each in REGION_VARIANTS if each.size <= 8}.values()]
+
+
+def by_rows(a, shared, _, at):
+    b = jnp.tanh(a @ shared).mT @ a
+    return b + a.sum(1, keepdims=True), (abs(b[:, 0]) > at).astype(a.dtype)
+
+
+VARIANTS = [
+    *{each.program: each for each in REGION_VARIANTS if each.size <= 8}.values(),
+    *(RegionVariant(*each, 2, 67, by_rows) for each in [("float32", 3), ("complex128", 7)]),
+]
 
 
 def chain(a):
@@ -46,8 +58,17 @@ def calls(f, *arguments):
     return jax.jit(f).lower(*arguments).as_text().count(runtime.TARGET)
 
 
+@pytest.fixture(params=[False, True], ids=["by problems", "by rows"])
+def each_kind_of_kernel(request, monkeypatch, fresh_caches):
+    def best_plan(region, cpu, width):
+        plans = cpu_plan.candidates(region, cpu, width)
+        return max(plans, key=lambda each: each.is_by_rows == request.param)
+
+    monkeypatch.setattr(cpu_plan, "_best_plan", best_plan)
+
+
 @pytest.mark.parametrize("dtype", oracle.FLOATS + oracle.INTEGERS)
-def test_a_product_and_a_sum_in_every_dtype(dtype):
+def test_a_product_and_a_sum_in_every_dtype(dtype, each_kind_of_kernel):
     a, b = operands(dtype, 5, 7, 3, "CN", a_batch=(37,), b_batch=(37,))
     c, options = oracle.random((37, 5, 7), dtype), {"alpha": 2, "beta": 3, "transpose": "CN"}
     assert_gemm(sb.gemm(a, b, c, route="kernel", **options), a, b, c, **options)
@@ -68,7 +89,7 @@ def test_a_product_and_a_sum_in_every_dtype(dtype):
     ],
 )
 @pytest.mark.parametrize("transpose", ["NN", "TT"])
-def test_shapes(dtype, sizes, a_batch, b_batch, transpose):
+def test_shapes(dtype, sizes, a_batch, b_batch, transpose, each_kind_of_kernel):
     a, b = operands(dtype, *sizes, transpose, a_batch=a_batch, b_batch=b_batch)
     assert_gemm(sb.gemm(a, b, transpose=transpose, route="kernel"), a, b, transpose=transpose)
 
@@ -131,6 +152,7 @@ def test_no_access_passes_the_end_of_a_buffer(variant):
     """It would kill the process. Some indices are out of range."""
     cpu, rng = runtime.prepare(), np.random.default_rng(0)
     _, plan = variant.rewritten(cpu)
+    assert plan.is_by_rows or variant.program is not by_rows
     address = runtime._libraries[runtime.loaded(plan.stub, cpu).digest]["sbgemm"]
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 4)(address)
     accesses = plan.region.inputs + plan.region.outputs
@@ -146,7 +168,7 @@ def test_no_access_passes_the_end_of_a_buffer(variant):
             scratch, groups = fenced(plan.scratch_bytes, at_end), -(-problems // plan.width)
             pointers = np.array([each.ctypes.data for each in buffers])
             kernel(pointers.ctypes.data, scratch.ctypes.data, problems, 0, 0, groups)
-            assert scratch.any()
+            assert scratch.any() or (plan.is_by_rows and buffers[-1].any())
 
 
 @pytest.mark.slow
@@ -159,6 +181,25 @@ def test_narrower_vectors_and_arm(variant, monkeypatch, fresh_caches):
     monkeypatch.setattr(llvm, "host", lambda: narrow)
     monkeypatch.setattr(runtime, "prepare", lambda: narrow)
     variant.check()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_long_functions_that_are_called_give_the_same_bits(dtype, monkeypatch, fresh_caches):
+    def results(lanes, fewest):
+        monkeypatch.setattr(arithmetic, "_FEWEST_SAVED_LINES", fewest)
+        with forced(lanes) as regions:
+            result = jax.jit(sb.accelerate(lambda a: jnp.exp(a @ a) / jnp.log(abs(a) + a + 1)))(a)
+        return result.tobytes(), regions[0].plan.stub.count("define internal")
+
+    a = oracle.random((70, 3, 3), dtype)
+    for lanes in 1, 2:
+        (inline, few), (called, more) = results(lanes, 1e9), results(lanes, 0)
+        assert inline == called and few < more
+
+
+@pytest.mark.slow
+def test_a_process_may_use_numba_too():
+    subprocess.run([sys.executable, "-P", "-c", WITH_NUMBA], check=True)
 
 
 def test_concurrent_calls_and_shards():
@@ -175,6 +216,19 @@ def test_concurrent_calls_and_shards():
     assert calls(manual, placed) and runtime.TARGET in text and "all-gather" not in text
 
 
+WITH_NUMBA = """
+import jax, jax_sbgemm as sb, numba, numpy as np
+a = np.random.default_rng(0).integers(9, size=(5000, 3, 3)).astype("float32")
+def square(x):
+    result = np.zeros_like(x)
+    for b in numba.prange(len(x)):
+        for i, j, k in np.ndindex(x.shape[1:] + x.shape[2:]):
+            result[b, i, j] += x[b, i, k] * x[b, k, j]
+    return result
+for n in 2, 3:
+    own = a[:, :n, :n].copy()
+    assert (numba.njit(square, parallel=True)(own) == sb.gemm(own, own, route="kernel")).all()
+"""
 RUN = """
 import os, pickle, sys
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -9,6 +9,7 @@ import pytest
 import jax_sbgemm as sb
 from jax_sbgemm._ir import Cpu
 from jax_sbgemm._regions import checks, targets
+from jax_sbgemm._regions.cpu import plan as cpu_plan
 from jax_sbgemm._regions.cuda import cost, search
 from jax_sbgemm._regions.cuda.plan import draft
 from jax_sbgemm._regions.form import alternative, choice, finding, starts
@@ -24,7 +25,8 @@ LONGEST_CODE = 13_000
 @contextlib.contextmanager
 def forced(lanes=None, batch=None, compact=False, prefetches=False):
     """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
-    any equation may start one. Both IRs of each are verified."""
+    any equation may start one. Both IRs of each are verified. On a CPU, more lanes than one ask for
+    a kernel by rows."""
     regions, find, count = [], finding.with_regions, cost.count_work
 
     def with_regions(*arguments):
@@ -46,7 +48,9 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False):
 
     def best_plan(region, gpu, problems):
         if isinstance(gpu, Cpu):
-            return targets.best_plan(region, gpu, problems)
+            own = cpu_plan.candidates(region, gpu, gpu.vector_bytes // 4) if lanes else ()
+            plan = next((each for each in own if each.is_by_rows == (lanes > 1)), None)
+            return plan or targets.best_plan(region, gpu, problems)
         with contextlib.suppress(TooLong):
             style = {"is_compact": compact, "prefetches": prefetches}
             own = lanes and draft(region, lanes, gpu, **style).finished(gpu)

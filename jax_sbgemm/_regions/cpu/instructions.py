@@ -156,6 +156,7 @@ ON_REALS: dict[Opcode, Callable[..., Any]] = {
     Opcode.HIGH_RECIPROCAL: _high_reciprocal,
     Opcode.LOW_RECIPROCAL: _low_reciprocal,
     Opcode.TIMES_RECIPROCAL: lambda x, high, low: x.fma(high, x * low),
+    Opcode.SCALE: operator.mul,
     Opcode.ALIGNED_BASE: _same,
     Opcode.CLAMP_INDEX: _clamp_index,
     Opcode.IS_WITHIN: _is_within,

@@ -7,25 +7,21 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.calibration import CPU_ELEMENT
 from jax_sbgemm._regions.cpu import analysis, memory, ports
-from jax_sbgemm._regions.cpu.complexes import Complex
+from jax_sbgemm._regions.cpu.arithmetic import Arithmetic, parts, whole
 from jax_sbgemm._regions.cpu.conversions import convert
-from jax_sbgemm._regions.cpu.instructions import ON_COMPLEX, ON_REALS
 from jax_sbgemm._regions.cpu.memory import Scratch, stored_type
-from jax_sbgemm._regions.cpu.vectors import I32, I64, Function, Vector
+from jax_sbgemm._regions.cpu.vectors import I32, I64, Function
 from jax_sbgemm._regions.ir import Region
-from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, TooLong, bits_type
+from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar
 from jax_sbgemm._regions.scalar.opcodes import BARRIERS, Opcode
 
 _COMMON = "ptr %buffers, ptr noalias dereferenceable({}) %scratch, i32 %problems"
 # A frame of spilled vectors may span many pages.
 _ATTRIBUTES = 'attributes #0 = { noinline nounwind "probe-stack"="inline-asm" }'
 _CYCLES_OF_A_COPY = 15
-_MOST_INSTRUCTIONS = 36_000  # LLVM takes about a second for 10,000.
 
 
 class Kernel(NamedTuple):
@@ -38,8 +34,7 @@ def write_kernel(region: Region, program: Program, width: int) -> Kernel:
     writer = _Writer(region, program, width)
     body, main = Function(writer.module), Function(writer.module)
     writer.write_block(body, program.body)
-    common = _COMMON.format(writer.scratch.nbytes)
-    name = body.define(f"{common}, i32 %first")
+    name = body.define(f"{_COMMON.format(writer.scratch.nbytes)}, i32 %first")
     # Only this function copies the inputs, so that the body can take them for invariant.
     for buffer in program.sums:
         writer.clear(main, buffer)
@@ -50,24 +45,27 @@ def write_kernel(region: Region, program: Program, width: int) -> Kernel:
         writer.copy_whole(main, program.outputs)
     for buffer in program.sums:
         writer.add_up(main, buffer)
-    main.define(f"{common}, i32 %part, i32 %start, i32 %groups", name="@sbgemm")
-    source = "\n".join([*writer.module.values(), _ATTRIBUTES])
-    return Kernel(source, writer.scratch.nbytes, body.cycles + main.cycles)
+    return finished(main, writer.scratch.nbytes, body.cycles + main.cycles)
 
 
-def _parts(value: Vector | Complex) -> list[Vector]:
-    return [*value] if isinstance(value, Complex) else [value]
+def array(f: Function, nth: int) -> str:
+    return f.run(f"load ptr, ptr {f.offset('%buffers', 8 * nth)}", 0)
 
 
-def _whole(parts: Sequence[Vector]) -> Vector | Complex:
-    return Complex(*parts) if len(parts) > 1 else parts[0]
+def finished(main: Function, scratch_bytes: int, cycles: float) -> Kernel:
+    parameters = f"{_COMMON.format(scratch_bytes or 1)}, i32 %part, i32 %start, i32 %groups"
+    main.define(parameters, name="@sbgemm")
+    return Kernel("\n".join([*main.module.values(), _ATTRIBUTES]), scratch_bytes, cycles)
 
 
 class _Writer:
     def __init__(self, region: Region, program: Program, width: int) -> None:
         self.module, self.scratch, self._width = dict[str, str](), Scratch(program, width), width
         self._inputs, self._values = program.inputs, dict[Scalar, Any]()
-        self._varying, self._choices = analysis.varying(program), analysis.Choices()
+        self._varying, self._arithmetic = (
+            analysis.varying(program),
+            Arithmetic(self.module, program),
+        )
         buffers = [*program.inputs, *program.outputs, *program.sums]
         accesses = enumerate(region.inputs + region.outputs + region.sums)
         self._arrays = dict(zip(buffers, accesses, strict=True))
@@ -75,8 +73,7 @@ class _Writer:
 
     def write_block(self, f: Function, block: Sequence[Scalar]) -> None:
         for each in (x for x in block if x.opcode not in (*BARRIERS, Opcode.AWAIT_COPIES)):
-            if len(f.lines) > _MOST_INSTRUCTIONS:
-                raise TooLong
+            f.check_length()
             f.repeats = each.repeats
             if each.opcode is Opcode.LOOP:
                 self._loop(f, each)
@@ -108,18 +105,9 @@ class _Writer:
             f.store(f.offset(terms, at.first()), total)
 
     def _write(self, f: Function, instruction: Scalar, *operands: Any) -> Any:
-        opcode, dtype, immediates = instruction.opcode, instruction.dtype, instruction.immediates
         buffer: Any = instruction.buffer
-        match opcode:
-            case Opcode.CONSTANT:
-                return _whole([f.constant(each[0], each.dtype) for each in _tables(instruction)])
-            case Opcode.TABLE:
-                choices = self._choices_of(instruction.operands[0])
-                return _whole(
-                    [memory.look_up(x, operands[0], choices) for x in _tables(instruction)]
-                )
-            case Opcode.CONVERT:
-                return convert(operands[0], dtype)
+        immediates = instruction.immediates
+        match instruction.opcode:
             case Opcode.VARIABLE | Opcode.READ:
                 return operands[0]
             case Opcode.HAS_PROBLEM:
@@ -127,10 +115,10 @@ class _Writer:
                 return memory.lane_numbers(f, self._width) < left
             case Opcode.LOAD:
                 choices = self._choices_of(instruction.operands[0])
-                return _whole(self.scratch.load(buffer, operands[0], immediates[0], choices))
+                return whole(self.scratch.load(buffer, operands[0], immediates[0], choices))
             case Opcode.STORE:
                 (when, at, value), (condition, index, _) = operands, instruction.operands
-                stored = _parts(value), None if condition.constant else when
+                stored = parts(value), None if condition.constant else when
                 return self.scratch.store(
                     buffer, at, immediates[0], self._choices_of(index), *stored
                 )
@@ -138,8 +126,7 @@ class _Writer:
                 return self._copy(f, buffer, operands[0].first())
             case Opcode.BREAK_UNLESS:
                 return f.leave_unless(operands[0].first())
-        is_complex = any(isinstance(each, Complex) for each in operands)
-        return (ON_COMPLEX if is_complex else ON_REALS)[opcode](*operands, *immediates)
+        return self._arithmetic.write(f, instruction, operands)
 
     def _loop(self, f: Function, loop: Scalar) -> None:
         values, assigned = (
@@ -147,17 +134,17 @@ class _Writer:
             [x.operands for x in loop.block if x.opcode is Opcode.ASSIGN],
         )
         count = convert(values[loop.operands[0]], I32).first() if loop.operands else None  # type: ignore[union-attr]
-        initial = [(x, part) for x, _ in assigned for part in _parts(values[x])]
+        initial = [(x, part) for x, _ in assigned for part in parts(values[x])]
         widths = [self._width if x in self._varying else 1 for x, _ in initial]
         with f.loop(count, [part for _, part in initial], widths) as (counter, carried, following):
             rest, values[loop] = iter(carried), ports.argument(f, counter)
             for variable, _ in assigned:
-                values[variable] = _whole([next(rest) for _ in _parts(values[variable])])
+                values[variable] = whole([next(rest) for _ in parts(values[variable])])
             self.write_block(f, loop.block)
-            following += (part for _, new in assigned for part in _parts(values[new]))
+            following += (part for _, new in assigned for part in parts(values[new]))
 
     def _choices_of(self, index: Scalar) -> list[int]:
-        return sorted(self._choices.of(index))
+        return sorted(self._arithmetic.choices.of(index))
 
     def _copy(self, f: Function, buffer: Buffer, step: str) -> None:
         access = self._arrays[buffer][1]
@@ -170,13 +157,7 @@ class _Writer:
         f.do(f"call void {name}({pointers}, i32 {step}, i32 %first, i32 %problems)", cycles)
 
     def _array(self, f: Function, buffer: Buffer) -> str:
-        return f.run(f"load ptr, ptr {f.offset('%buffers', 8 * self._arrays[buffer][0])}")
+        return array(f, self._arrays[buffer][0])
 
     def _own(self, f: Function, buffer: Buffer) -> str:
         return f.offset("%scratch", self.scratch.offsets[buffer])
-
-
-def _tables(instruction: Scalar) -> Sequence[np.ndarray]:
-    """Returns the constants in its immediates: their real parts, and any imaginary ones."""
-    numbers = np.array(instruction.immediates, bits_type(instruction.dtype)).view(instruction.dtype)
-    return (numbers.real, numbers.imag) if numbers.dtype.kind == "c" else (numbers,)

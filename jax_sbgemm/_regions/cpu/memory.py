@@ -111,7 +111,7 @@ class Scratch:
 
 
 def lane_numbers(f: Function, width: int) -> Vector:
-    return Vector(f, f"<{', '.join(f'i32 {each}' for each in range(width))}>", I32, width)
+    return f.constants(np.arange(width, dtype=I32))
 
 
 def look_up(table: np.ndarray, at: Vector, choices: Sequence[int]) -> Vector:

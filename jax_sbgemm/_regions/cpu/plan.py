@@ -1,7 +1,8 @@
-"""A region as a kernel with so many problems to a vector: its source, its call and its time."""
+"""A region as a kernel for a CPU: its source, its call and its time."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -11,14 +12,15 @@ from jax_sbgemm import _cache
 from jax_sbgemm._cpu import runtime
 from jax_sbgemm._ir import Cpu, ceil_divide, dtypes
 from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK
-from jax_sbgemm._regions.cpu.kernel import write_kernel
+from jax_sbgemm._regions.cpu import by_rows, kernel
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.team import Style
-from jax_sbgemm._regions.ops import count_terms
+from jax_sbgemm._regions.ops import count_terms, is_heavy
 from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
+_MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
 _MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
 # A thread takes a part of the batch at a time. A briefer part is not worth waking one.
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
@@ -31,9 +33,12 @@ class CpuPlan:
     stub: str
     scratch_bytes: int
     cycles: float
+    is_by_rows: bool = False
     is_long = False
 
     def __str__(self) -> str:
+        if self.is_by_rows:
+            return "a problem's rows in vectors"
         return f"{self.width} problems to a vector" if self.width > 1 else "one problem at a time"
 
     def __repr__(self) -> str:
@@ -86,15 +91,35 @@ def best_plan(region: Region, cpu: Cpu, problems: int) -> CpuPlan | None:
 
 @_cache.remembered
 def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
-    if count_terms(region.body) > _MOST_TERMS:
-        return None
-    try:
-        program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
-        width = min(most_width, cpu.vector_bytes // _element_bytes(program))
-        kernel = write_kernel(region, program, width)
-    except TooLong:
-        return None
-    return CpuPlan(region, width, *kernel) if kernel.scratch_bytes <= _MOST_SCRATCH_BYTES else None
+    plans = candidates(region, cpu, most_width)
+    return min(plans, key=lambda each: each.cycles / each.width, default=None)
+
+
+def candidates(region: Region, cpu: Cpu, most_width: int) -> Iterator[CpuPlan]:
+    for write in (_by_rows, _by_problems) if count_terms(region.body) <= _MOST_TERMS else ():
+        with contextlib.suppress(TooLong):
+            if (plan := write(region, cpu, most_width)).scratch_bytes <= _MOST_SCRATCH_BYTES:
+                yield plan
+
+
+def _by_problems(region: Region, cpu: Cpu, most_width: int) -> CpuPlan:
+    program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
+    width = min(most_width, cpu.vector_bytes // _element_bytes(program))
+    return CpuPlan(region, width, *kernel.write_kernel(region, program, width))
+
+
+def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
+    types = [each.type for op in region.body.ops for each in op.results]
+    largest = max(math.prod(each.shape) for each in types)
+    is_straight = not any(is_heavy(x.kind) and x.kind != "product" for x in region.body.ops)
+    if not is_straight or region.sums or largest == 1 or any(x.is_shared for x in region.outputs):
+        raise TooLong
+    item = 8 if any(dtypes.is_double(each.dtype) for each in types) else 4
+    lanes = min(1 << (largest - 1).bit_length(), cpu.vector_bytes // item)
+    if count_terms(region.body) > _MOST_FMAS_BY_ROWS * lanes:
+        raise TooLong
+    program = lower(region, lanes, Style(0, False, 0, vector_registers=cpu.registers))
+    return CpuPlan(region, 1, *by_rows.write_kernel(region, program), is_by_rows=True)
 
 
 def _element_bytes(program: Program) -> int:

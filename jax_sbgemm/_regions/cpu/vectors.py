@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax_sbgemm._ir import dtypes
+from jax_sbgemm._regions.scalar.code import TooLong
 
 BOOL, I32, I64 = map(np.dtype, (bool, np.int32, np.int64))
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 Operand: TypeAlias = "Vector | float"
 
 _CYCLES_OF_A_DIVISION, _CYCLES_OF_A_CALL = 8, 50
+_MOST_INSTRUCTIONS = 36_000  # LLVM takes about a second for 10,000.
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 1000}'
 
 
@@ -54,11 +56,17 @@ class Vector:
             return self.name
         if not self.width:
             return f"splat ({element_type(self.dtype)} {self.name})"
-        return self.function.shuffled([self], [0] * width).name
+        return self.function.shuffled([self], [0] * width, cycles=0).name
 
     def typed(self, width: int = 0) -> str:
         width = width or self.width or 1
         return f"{vector_type(self.dtype, width)} {self.spelled(width)}"
+
+    def widened(self, width: int) -> "Vector":
+        """Repeats its elements."""
+        if self.width > 1:
+            return self.function.shuffled([self], [x % self.width for x in range(width)], cycles=0)
+        return Vector(self.function, self.spelled(width), self.dtype, width)
 
     def like(self, other: Operand) -> "Vector":
         return other if isinstance(other, Vector) else self.function.constant(other, self.dtype)
@@ -229,6 +237,14 @@ class Function:
         with np.errstate(over="ignore"):
             return Vector(self, literal(np.asarray(value).astype(dtype)), dtype, 0)
 
+    def constants(self, numbers: np.ndarray) -> Vector:
+        entries = ", ".join(f"{element_type(numbers.dtype)} {literal(x)}" for x in numbers)
+        return Vector(self, f"<{entries}>", numbers.dtype, len(numbers))
+
+    def check_length(self) -> None:
+        if len(self.lines) > _MOST_INSTRUCTIONS:
+            raise TooLong
+
     def emit(self, dtype: np.dtype, width: int, text: str, cycles: float = 1) -> Vector:
         """Returns the value of a pure instruction, which is written only once."""
         if (name := self._names.get(text)) is None:
@@ -250,23 +266,29 @@ class Function:
     def offset(self, pointer: str, nbytes: int | str) -> str:
         return self.emit(I64, 1, f"getelementptr i8, ptr {pointer}, i64 {nbytes}", 0).name
 
-    def load(self, pointer: str, dtype: np.dtype, width: int, note: str = "") -> Vector:
-        text = f"load {vector_type(dtype, width)}, ptr {pointer}, {note or 'align 1'}"
+    def load(
+        self, pointer: str, dtype: np.dtype, width: int, note: str = "", is_volatile: bool = False
+    ) -> Vector:
+        kind = "volatile " * is_volatile + vector_type(dtype, width)
+        text = f"load {kind}, ptr {pointer}, {note or 'align 1'}"
         return Vector(self, self.run(text, 0.5), dtype, width)
 
     def store(self, pointer: str, value: Vector, width: int = 0, note: str = "") -> None:
         self.do(f"store {value.typed(width)}, ptr {pointer}, {note or 'align 1'}")
 
-    def shuffled(self, vectors: Sequence[Vector], order: Sequence[int]) -> Vector:
+    def shuffled(
+        self, vectors: Sequence[Vector], order: Sequence[int], cycles: float = 1
+    ) -> Vector:
         """Picks from the elements of one or two vectors."""
         first, second = vectors[0], vectors[-1]
+        if [*order] == [*range(first.width)]:
+            return first
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {each}' for each in order)}>"
-        return self.emit(
-            first.dtype, len(order), f"shufflevector {first.typed()}, {second.typed()}, {mask}"
-        )
+        text = f"shufflevector {first.typed()}, {second.typed()}, {mask}"
+        return self.emit(first.dtype, len(order), text, cycles)
 
     def table(self, numbers: np.ndarray) -> str:
-        entries = ", ".join(f"{element_type(numbers.dtype)} {literal(x)}" for x in numbers)
+        entries = self.constants(numbers).name[1:-1]
         text = f"private constant [{len(numbers)} x {element_type(numbers.dtype)}] [{entries}]"
         return self._add_global(lambda name: f"{name} = {text}")
 

@@ -72,7 +72,7 @@ def sums(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
         return added(totals, range(size), load)
 
     totals, done = [team.code.constant(0, factors[0].accumulator)] * len(shares), 0
-    if not team.keeps_all and (sizes := _k_tile_sizes(factors, len(shares))):
+    if not (team.keeps_all or team.is_vector) and (sizes := _k_tile_sizes(factors, len(shares))):
         factors = tuple(
             x if isinstance(x.value.source, Buffer) else x._replace(value=team.copied(x.value))
             for x in factors

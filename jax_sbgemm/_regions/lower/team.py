@@ -23,6 +23,7 @@ from jax_sbgemm._regions.scalar.code import (
     Buffer,
     Code,
     Scalar,
+    TooLong,
     count_words,
 )
 from jax_sbgemm._regions.scalar.lanes import per_lane
@@ -113,9 +114,8 @@ class Style(NamedTuple):
     is_compact: bool  # Whether solves run in loops, which shortens the code but adds work.
     most_padding: float  # For the f64 tensor cores: whole tiles' terms, over those that count.
     prefetches: bool = False  # Whether a scan fetches its next slices during a step.
-    vector_registers: int = (
-        0  # A CPU's. There a scalar is a vector of problems, and a team one lane.
-    )
+    # A CPU's. There a team of one lane has a vector of problems, and a larger team is a vector.
+    vector_registers: int = 0
 
 
 class Team:
@@ -123,6 +123,7 @@ class Team:
         self.lanes, self.has_while, self.code = lanes, has_while, Code()
         self._most_kept, self.is_compact, self.most_padding, self.prefetches = style[:4]
         self.vector_registers = style.vector_registers
+        self.is_vector = lanes > 1 and bool(style.vector_registers)
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
         self.keeps_all = math.isinf(style.most_kept)
@@ -206,7 +207,7 @@ class Team:
     def allocate(self, result: ArrayType, is_shared: bool = False) -> Value:
         """Rows get a further chunk where neighbouring lanes' rows would meet in a bank."""
         size, item = math.prod(result.shape), result.dtype.itemsize
-        row = _columns(result.shape) if self.lanes > 1 else size
+        row = _columns(result.shape) if self.lanes > 1 and not self.is_vector else size
         meet = (
             row * item % (2 * CHUNK_BYTES) == 0 and min(self.lanes * row, size) * item > LINE_BYTES
         )
@@ -277,6 +278,8 @@ class Team:
         """Gives each lane a tile. A product wants it square, so as to load less of its factors."""
         columns = _columns(result.shape)
         rows = math.prod(result.shape) // columns
+        if self.is_vector:
+            return self._runs(rows * columns, columns if is_product else 1)
 
         def work(row_lanes: int) -> float:
             tile = ceil_divide(rows, row_lanes), ceil_divide(columns, self.lanes // row_lanes)
@@ -307,8 +310,22 @@ class Team:
         columns = ((nth // width * lanes + own) * width + nth % width for nth in range(tile))
         return [Share(np.where(j < count, j, j % width), j < count) for j in columns]
 
+    def _runs(self, size: int, row: int) -> list[Share]:
+        """Cuts the elements into runs of whole rows, or of parts of one row."""
+        lane, block = np.arange(self.lanes, dtype=INDEX), max(self.lanes // row, 1) * row
+        runs = (
+            (first + lane, min(start + block, size))
+            for start in range(0, size, block)
+            for first in range(start, min(start + block, size), self.lanes)
+        )
+        return [Share(np.minimum(at, end - 1), at < end) for at, end in runs]
+
     def _address(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None) -> Address:
         of_lanes = address - (offset := min(address.tolist()))
+        if self.is_vector:  # It shuffles by the lanes' addresses, so they have to be known.
+            if shift:
+                raise TooLong
+            return Address(self.code.constant(0, INDEX), offset, tuple(of_lanes.tolist()))
         base = self.per_lane(of_lanes) + shift if shift else self.per_lane(of_lanes)
         if base.constant is None:
             chunk = CHUNK_BYTES // buffer.dtype.itemsize

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType, dtypes
 from jax_sbgemm._regions.lower import fma_sums, shifted
 from jax_sbgemm._regions.lower.fma_sums import Factor
-from jax_sbgemm._regions.lower.team import Share, Team, Value
+from jax_sbgemm._regions.lower.team import Share, Team, Value, computed
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 _MOST_UNROLLED_FMAS = 600
@@ -33,6 +34,26 @@ def unrolled(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Sha
         shares += (own := [share(team, x) for x in places[nth, i : i + height, j : j + width].flat])
         totals += fma_sums.sums(team, own, *factors)
     return shares, totals
+
+
+def by_rows(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
+    """For a team that is a vector. It converts each element once, and not each term."""
+
+    def converted(factor: Factor) -> Factor:
+        value, dtype = factor.value, factor.accumulator
+        dtype = dtype if dtype.itemsize > 1 else np.dtype(np.int16)  # No vector multiplies bytes.
+        if value.dtype != dtype:
+            wide = ArrayType(value.shape, dtype)
+            value = computed(wide, lambda at: team.read(factor.value, at).converted(dtype))
+            value = team.copied(value)
+        return factor._replace(value=value, accumulator=dtype)
+
+    count, (a, b) = math.prod(_tile(team, factors[0])), map(converted, factors)
+    totals = []
+    for first in range(0, len(shares), count):
+        totals += fma_sums.sums(team, shares[first : first + count], a, b)
+        team.barrier()  # The next tile loads its factors again.
+    return [each.converted(factors[0].accumulator) for each in totals]
 
 
 def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Factor) -> Value:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, bits_type
+from jax_sbgemm._regions.scalar.lanes import lane_values
 from jax_sbgemm._regions.scalar.opcodes import WITHOUT_VALUE, Opcode
 from jax_sbgemm._regions.scalar.semantics import SEMANTICS, convert, pivot_key
 
@@ -73,13 +74,8 @@ class _Machine:
                 return table[operands]
             case Opcode.HAS_PROBLEM:
                 return True
-            case Opcode.LANE_MASK:
-                return np.uint64(immediates[0]) >> lane.astype(np.uint64) & 1
-            case Opcode.LANE_TABLE:
-                return np.take(immediates, lane)
-            case Opcode.LANE_FIELDS:
-                fields = np.reshape(immediates[1:], (-1, 3))
-                return immediates[0] + sum((lane >> low & mask) * x for low, mask, x in fields)
+            case Opcode.LANE_MASK | Opcode.LANE_TABLE | Opcode.LANE_FIELDS:
+                return lane_values(instruction, self._shape[1])
             case Opcode.LOAD:
                 assert instruction.buffer
                 return self._contents(instruction.buffer)[

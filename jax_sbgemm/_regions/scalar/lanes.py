@@ -25,6 +25,20 @@ def per_lane(code: Code, values: np.ndarray) -> Scalar:
     return scalar
 
 
+def lane_values(scalar: Scalar, lanes: int) -> np.ndarray:
+    """Takes a constant, or one of the instructions that depend only on the lane."""
+    lane, numbers = np.arange(lanes, dtype=np.uint64), scalar.immediates
+    if scalar.constant is not None:
+        return np.full(lanes, scalar.constant, scalar.dtype)
+    if scalar.opcode is Opcode.LANE_MASK:
+        return numbers[0] >> lane & 1 == 1
+    if scalar.opcode is Opcode.LANE_TABLE:
+        return np.array(numbers, INDEX)
+    fields = zip(numbers[1::3], numbers[2::3], numbers[3::3], strict=True)
+    terms = ((lane.astype(INDEX) >> low & mask) * weight for low, mask, weight in fields)
+    return sum(terms, np.full(lanes, numbers[0], INDEX))
+
+
 def _index(code: Code, values: list[int]) -> Scalar:
     """Computes it from the bits of the lane's number if it can, and else reads a table."""
     first, bits = values[0], range(len(values).bit_length() - 1)
