@@ -138,14 +138,8 @@ def test_a_large_problem_never_has_its_long_sums_fused():
 def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(xla_loops, monkeypatch):
     monkeypatch.setattr(versions, "CPU_LOOPS_OVER_DOTS", xla_loops)
     choose.cache_clear()
-    ours = [
-        "c64:3",
-        "c64:8",
-        "c128:3",
-        "bf16:4:axpy",
-        *["f32:4", "f64:5", "i32:4"] * (not xla_loops),
-    ]
-    for case in {*ours, "f32:4", "f32:64", "c64:32", "f32:16x1x16", "f32:16:sharedB"}:
+    ours = ["c64:3", "c64:8", "c128:3", "bf16:4:axpy", "f32:4", "f64:5", "i32:4", "f32:16"]
+    for case in *ours, "f32:32", "f32:64", "c64:32", "f64:2x2x5000":
         assert route_of_case(f"{case}:batch=10000", "cpu") == ("kernel" if case in ours else "xla")
     choose.cache_clear()
 

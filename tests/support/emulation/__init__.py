@@ -30,11 +30,18 @@ MEMORY, RACES = "address,undefined", "thread"
 
 _ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
 _ITEM_SIZES["bool"] = 1
-# The same checks, as calls, which compile sooner than inline code.
-_QUICKER = ["-pipe", "--param=asan-instrumentation-with-call-threshold=0"]
-_ENTRY = "void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }\n"
+# Compiling takes most of the tests' time. Checks as calls compile sooner than inline ones, and
+# ASan sees a bad pointer once it is used.
+_FLAGS = (
+    *("-fno-sanitize-recover=all", "--param=asan-instrumentation-with-call-threshold=0"),
+    *("-fno-sanitize=null,pointer-overflow", "-fno-sanitize-address-use-after-scope"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables", "-fPIC", "-pipe"),
+)
+_ENTRY = (
+    'extern "C" void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }'
+)
 # Sanitizers need a fixed address space on recent kernels. A stuck barrier ends in the timeout.
-_RUN = "ASAN_OPTIONS=detect_leaks=0 timeout 300 setarch -R"
+_RUN = "ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=atexit_sleep_ms=0 timeout 300 setarch -R"
 
 
 def compile_host(*arguments, text=None):
@@ -66,10 +73,20 @@ class EmulatedGpu:
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[f"{name}_on_cpu"]))
 
     @functools.cached_property
-    def block(self):
-        """Only a process that compiles a kernel needs it."""
+    def _block(self):
         path = self.folder / "block.o"
-        compile_host("-O2", "-fno-builtin", "-c", HERE / "block.cc", "-o", path)
+        flags = "-O2", "-fno-builtin", "-fcf-protection=none"
+        compile_host(*flags, "-c", HERE / "block.cc", "-o", path)
+        return path
+
+    def _built(self, name, *arguments, text=None):
+        """Returns a file that all workers share, and compiles it if none has yet."""
+        path, draft = self.shared / f"{self.sanitizer}-{name}", self.folder / "draft"
+        with self._compiling:
+            if not path.exists():
+                flags = f"-fsanitize={self.sanitizer}", *_FLAGS, *INCLUDES
+                compile_host(*flags, *arguments, "-o", draft, text=text)
+                draft.rename(path)
         return path
 
     def plug_in(self, monkeypatch, platform=None):
@@ -82,21 +99,30 @@ class EmulatedGpu:
 
     def cubin(self, stub):
         """What the stand-in driver takes for one: see driver.cc."""
-        flags = [f"-fsanitize={self.sanitizer}", "-fno-sanitize-recover=all", *_QUICKER]
-        program = self.shared / hashlib.sha256((self.sanitizer + stub).encode()).hexdigest()
-        with self._compiling:
-            if not program.exists():
-                draft = self.folder / "draft"
-                # NVRTC knows the mathematical functions without a header.
-                source = "#include <math.h>\n" * ("region.cuh" in stub) + stub + _ENTRY
-                compile_host(*flags, *INCLUDES, self.block, "-xc++", "-", "-o", draft, text=source)
-                draft.rename(program)
+        launcher = self.shared / f"{self.sanitizer}-launcher"
+        launcher = (
+            launcher if launcher.exists() else self._built("launcher", "-rdynamic", self._block)
+        )
+        # A library links much sooner than a program.
+        options = ["-shared", "-nostdlib", "-xc++", "-"]
+        if "region.cuh" in stub:
+            header = self._built("functions.h.gch", "-xc++-header", HERE / "functions.h")
+            options += "-include", header.with_suffix("")
+        name = hashlib.sha256(stub.encode()).hexdigest()
+        kernel = self._built(name, *options, text=stub + _ENTRY)
 
         axes, count = re.search(r"ArgumentsFor<(\d+), (\d+)", stub).groups()
         declared = re.findall(r"struct (\w+) .*Element = (\w+);.*\.buffer = (\d+)", stub)
-        results = sum(bool(re.fullmatch(r"D|Partial|Out\d+", role)) for role, _, _ in declared)
+        written = (int(x) for role, _, x in declared if re.fullmatch(r"D|Partial|Out\d+", role))
+        results = len(written := {*written})
         elements = {int(number): element for _, element, number in declared}
+        # A region's last operands are its targets, and only the results over them are declared.
+        targets = re.findall(
+            r"struct Out.*= (?:Packed|Strided).*buffer = (\d+).*total = [1-9]", stub
+        )
+        for nth, each in enumerate(sorted({*map(int, targets)}, reverse=True), 1):
+            elements[min(written) - nth] = elements[each]
         # A lookup's indices are not declared.
         sizes = " ".join(str(_ITEM_SIZES[elements.get(x, "i32")]) for x in range(int(count)))
         has_slices = int("SlicedArgumentsFor" in stub)
-        return f"{axes} {count} {results} {has_slices} {sizes} {_RUN} {program}".encode()
+        return f"{axes} {count} {results} {has_slices} {sizes} {_RUN} {launcher} {kernel}".encode()

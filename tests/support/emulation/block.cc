@@ -3,6 +3,7 @@
 // They see only this file's memcpy and memset, as it is compiled without them.
 #include "block.h"
 
+#include <dlfcn.h>
 #include <ucontext.h>
 
 #include <cstdio>
@@ -34,7 +35,9 @@ struct Copy {
 };
 
 struct Thread {
-  ucontext_t context;
+  ucontext_t context;  // In which it starts.
+  void* resumption[5];
+  bool has_started;
   void* tsan_fiber;
   unsigned block, exchanges[33];
   std::deque<std::vector<Copy>> groups{1};
@@ -49,6 +52,7 @@ struct Barrier {
 
 constexpr unsigned kMostThreads = 1024, kTsanNoSync = 1;
 
+void (*run_kernel)(const void* arguments);
 Launch launch;
 std::vector<int64_t> arguments;
 char* shared;
@@ -73,15 +77,16 @@ char* Allocate(size_t bytes) {
   return static_cast<char*>(std::memset(memory, 0xff, bytes));
 }
 
-// ASan would answer `swapcontext` by forgetting the bounds of the arrays on the stack.
-void SwitchTo(unsigned next) {
-  volatile bool is_back = false;
-  getcontext(&threads[running].context);
-  if (is_back) return;
-  is_back = true;
-  running = next;
-  if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(threads[next].tsan_fiber, kTsanNoSync);
-  setcontext(&threads[next].context);
+// `swapcontext` makes a system call, and ASan would then forget the bounds of the stack's arrays.
+[[gnu::noinline]] void Resume(Thread& thread) {
+  if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(thread.tsan_fiber, kTsanNoSync);
+  if (thread.has_started) __builtin_longjmp(thread.resumption, 1);
+  setcontext(&thread.context);
+}
+
+[[gnu::noinline]] void SwitchTo(unsigned next) {
+  threads[running].has_started = true;
+  if (!__builtin_setjmp(threads[running].resumption)) Resume(threads[running = next]);
 }
 
 // The rest of an aligned team runs until all of it has arrived.
@@ -204,8 +209,12 @@ const Message* exchange(Message message, unsigned lanes) {
 
 }  // namespace block
 
-int main() {
+// Takes the library that has the kernel.
+int main(int, char** words) {
   using namespace block;
+  void* library = dlopen(words[1], RTLD_NOW);
+  Require(library, dlerror());
+  run_kernel = reinterpret_cast<decltype(run_kernel)>(dlsym(library, "run_kernel"));
   auto read = [](void* to, size_t bytes) {
     Require(std::fread(to, 1, bytes, stdin) == bytes, "a short launch file");
   };

@@ -41,6 +41,3 @@ void finish_wgmmas(unsigned pending);
 const Message* exchange(Message message, unsigned lanes);
 
 }  // namespace block
-
-// Defined beside each kernel.
-void run_kernel(const void* arguments);

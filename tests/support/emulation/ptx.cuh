@@ -62,7 +62,23 @@ inline int lowest_bit(u32 bits) { return __builtin_ffs(bits) - 1; }
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int count_leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
 inline u32 rotate_left(u32 word, int bits) { return word << bits | word >> (32 - bits); }
-inline i32 load_read_only(const i32* from) { return *from; }
+
+template <class T>
+T load_read_only(const T* from) {
+  return *from;
+}
+
+template <class T>
+void add_atomically(T* to, T term) {
+  T old, sum;
+  __atomic_load(to, &old, __ATOMIC_RELAXED);
+  if constexpr (is_float<T>) {
+    sum = old + term;
+  } else {
+    __builtin_add_overflow(old, term, &sum);
+  }
+  __atomic_store(to, &sum, __ATOMIC_RELAXED);  // No other fiber runs in between.
+}
 
 template <class T>
 T unknown_to_compiler(T place) {

@@ -1,0 +1,2 @@
+// NVRTC knows the mathematical functions without a header. This one is precompiled.
+#include <math.h>
