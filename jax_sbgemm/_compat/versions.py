@@ -21,6 +21,8 @@ XLA_SPLITS_LOGS_OF_POWERS = jax.__version_info__ < (0, 12, 1)
 CPU_INVERTS_BROADCAST_DIVISORS = jax.__version_info__ < (0, 12, 1)
 XLA_MERGES_DIVISIONS = jax.__version_info__ < (0, 12, 2)
 XLA_GATHERS_BY_ONE_HOT = jax.__version_info__ >= (0, 12, 1)
+# Before this, a gather that fills cuts its indices to 32 bits, so 2^32 + 1 counts as 1.
+GATHER_WRAPS_INDICES = jax.__version_info__ < (0, 12, 1)
 # From here, XLA on a GPU fuses a normalization along any one axis, and not only along the last.
 XLA_NORMALIZES_ANY_AXIS = jax.__version_info__ >= (0, 12, 2)
 

@@ -13,6 +13,8 @@ ALL = (*WHOLE, "slice", "rev")
 # Many equations may read one long chain of views, and would each follow it to its start.
 MOST_IN_A_ROW = 16
 
+Window = list[tuple[int, int]]  # A start and a step on each axis.
+
 
 def long_axes(atom: Any) -> list[int]:
     return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
@@ -41,8 +43,17 @@ def result_axes(equation: Any) -> dict[int, int] | None:
     return dict(zip(axes, long_axes(result), strict=True)) if keeps_axes else None
 
 
-def window(equation: Any) -> list[tuple[int, int]] | None:
-    """Returns a slice's start and step on each axis, or None unless it is one with known sizes."""
+def whole(atom: Any) -> Window:
+    return [(0, 1)] * atom.aval.ndim
+
+
+def within(outer: Window, inner: Window) -> Window:
+    pairs = zip(outer, inner, strict=True)
+    return [(start + step * first, step * stride) for (start, step), (first, stride) in pairs]
+
+
+def window(equation: Any) -> Window | None:
+    """Returns a slice's, or None unless it is one with known sizes."""
     if equation.primitive.name != "slice":
         return None
     shape, starts = equation.invars[0].aval.shape, equation.params["start_indices"]

@@ -37,6 +37,8 @@ def show(region: Region) -> str:
 
 def _access(access: Access) -> str:
     steps = f"{access.steps} x " if access.steps else ""
+    if access.target is not None:
+        return f"{dtypes.type_name(access.type)} in target {access.target}"
     layout = " strided" if access.strides else " shared" if access.is_shared else ""
     return f"{steps}{dtypes.type_name(access.type)}{layout}"
 
@@ -81,7 +83,7 @@ def _fault(op: Op, visible: set[Var], region: Region) -> str:
     if op.kind in ("load", "store"):
         arrays = region.sums if op.attribute("adds") else region.outputs
         access = (region.inputs if op.kind == "load" else arrays)[op.attribute("array")]
-        value, *step = op.results + op.operands
+        value, *step = (op.results + op.operands)[: 1 if op.attribute("steps") is not None else 2]
         return (
             "" if (value.type, bool(step)) == (access.type, access.steps > 0) else "fits no array"
         )

@@ -6,6 +6,7 @@ but for these five:
 
     load    Reads the problem's part of input `array`. In a loop, an operand picks a step's slice.
     store   Writes output `array` likewise. If it `adds`, it adds to a sum over the batch.
+            With `steps`, it is a scatter-add. Its second operand then has the places, as a fetch's.
     for     Runs its block `length` times. The block sees only its arguments: the step's number
             and the op's operands. Its results replace the last operands in the next step.
     while   Has a test and a step, which both take its operands. A problem takes steps until its
@@ -14,8 +15,9 @@ but for these five:
             values, and may take its operands. It `is_uniform` if all problems pick the same.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax_sbgemm._ir import ArrayType
@@ -98,6 +100,7 @@ class Access(NamedTuple):
     total: int = 0  # The size of an array that lacks a batch axis or is sliced, and otherwise 0.
     steps: int = 0
     is_sliced: bool = False  # Whether the problems are only a part of the array.
+    target: int | None = None  # The region's, if it lies in one and has no buffer of its own.
 
     @property
     def slices(self) -> int:
@@ -113,7 +116,7 @@ class Access(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
-        return bool(self.total) and not self.strides
+        return bool(self.total) and not self.strides and self.target is None
 
     @property
     def chunk(self) -> int:
@@ -129,8 +132,8 @@ class Access(NamedTuple):
         return (self.total * self.slices,) if self.total else (rows, self.size * self.slices)
 
     def moved_bytes(self, problems: int) -> int:
-        count = self.total if self.total and not self.is_sliced else self.size * problems
-        return count * self.slices * self.type.dtype.itemsize
+        count = min(self.size * problems, self.total or math.inf)
+        return int(count) * self.slices * self.type.dtype.itemsize
 
 
 class Region(NamedTuple):
@@ -138,6 +141,35 @@ class Region(NamedTuple):
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     sums: tuple[Access, ...] = ()  # Results that are added up over the batch.
+    tables: tuple[Access, ...] = ()  # Whole arrays, from which it fetches.
+    targets: tuple[Access, ...] = ()  # Whole arrays that it updates in place.
+
+    @property
+    def operands(self) -> list[Access]:
+        """Those of its call."""
+        return [*(x for x in self.inputs if x.target is None), *self.tables, *self.targets]
+
+    @property
+    def results(self) -> list[Access]:
+        return [*(x for x in self.outputs if x.target is None), *self.targets, *self.sums]
+
+    @property
+    def aliases(self) -> list[tuple[int, int]]:
+        """Each target's operand and result."""
+        ends = len(self.operands), len(self.results) - len(self.sums)
+        return [(ends[0] - nth, ends[1] - nth) for nth in range(len(self.targets), 0, -1)]
+
+    def buffers(self) -> list[int]:
+        """Returns the call's buffer for each input, output and sum, and then for each table."""
+        count, targets = len(self.operands), [result for _, result in self.aliases]
+        operands, results = itertools.count(), itertools.count(count)
+
+        def numbers(accesses: Sequence[Access], own: Iterator[int]) -> list[int]:
+            return [next(own) if x.target is None else count + targets[x.target] for x in accesses]
+
+        ports = numbers(self.inputs, operands) + numbers(self.outputs, results)
+        sums = [next(results) + len(self.targets) for _ in self.sums]
+        return ports + sums + numbers(self.tables, operands)
 
     def moved_bytes(self, problems: int) -> int:
-        return sum(each.moved_bytes(problems) for each in self.inputs + self.outputs)
+        return sum(each.moved_bytes(problems) for each in self.inputs + self.outputs + self.tables)

@@ -23,6 +23,7 @@ from jax_sbgemm._regions.lower import (
     moves,
     product,
     reductions,
+    tables,
     triangular,
 )
 from jax_sbgemm._regions.lower.spectral import eigh, qr, svd
@@ -100,6 +101,8 @@ OPS: dict[str, Record] = {
     "select_n": Record(elementwise.lower_select, axes.aligned),
     "integer_pow": Record(elementwise.lower_power, axes.aligned, ["y"]),
     "constant": Record(moves.lower_constant),
+    "problem": Record(tables.lower_problem),
+    "fetch": Record(tables.lower_fetch),
     "empty": Record(moves.lower_empty, axes.aligned),
     "iota": Record(moves.lower_iota, axes.along("dimension"), ["dimension"]),
     "reshape": _move(

@@ -34,11 +34,13 @@ def compute(
     avals: Sequence[Any],
     storage: Storage,
 ) -> list[jax.Array]:
-    overwritten = {nth: operands[nth] for nth, _ in storage.aliases}
+    aliases = [*storage.aliases, *plan.region.aliases]
+    overwritten = {nth: operands[nth] for nth, _ in aliases}
     overwritten = overwritten and guard_overwritten(overwritten)
     guarded = [overwritten.get(nth, x) for nth, x in enumerate(operands)]
-    results = list(plan.call(guarded, problems, processor, storage.aliases))
-    first_sum = len(plan.region.outputs)
+    first_sum = len(avals) - len(plan.region.sums)
+    shapes = [each.shape for each in avals[:first_sum]]
+    results = list(plan.call(guarded, shapes, problems, processor, aliases))
     results[first_sum:] = (lax.reduce_sum(parts, [0]) for parts in results[first_sum:])
     # The guard comes last. Else a fusion may get one buffer in both shapes, take it for two, and
     # overwrite the one while it still reads the other.

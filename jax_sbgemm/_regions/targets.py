@@ -21,11 +21,20 @@ class Plan(Protocol):
     def stub(self) -> str: ...
     @property
     def is_long(self) -> bool: ...
+    @property
+    def is_teamed(self) -> bool: ...
     def seconds(self, problems: int, processor: Any, /) -> float: ...
     def compile(self, processor: Any, /) -> None: ...
     def call(
-        self, operands: Sequence[jax.Array], problems: int, processor: Any, aliases: Any, /
-    ) -> Sequence[jax.Array]: ...
+        self,
+        operands: Sequence[jax.Array],
+        shapes: Sequence[Any],
+        problems: int,
+        processor: Any,
+        aliases: Any,
+        /,
+    ) -> Sequence[jax.Array]:
+        """Returns the results, in those shapes or flat, and then the parts of each sum."""
 
 
 def best_plan(region: Region, processor: Processor, problems: int) -> Plan | None:

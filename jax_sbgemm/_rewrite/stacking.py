@@ -57,7 +57,7 @@ def _carried_in_place(body: core.Jaxpr, next_of: dict[core.Var, Any]) -> core.Ja
     dataflow, marked = Dataflow(body), {}
     for call in (each for each in body.eqns if each.primitive is region_p):
         region, aliases = call.params["plan"].region, {}
-        results = {x: nth for nth, x in enumerate(call.outvars[: len(region.outputs)])}
+        results = {x: nth for nth, x in enumerate(call.outvars[: -len(region.sums) or None])}
         for nth, old in enumerate(call.invars):
             if not isinstance(old, core.Var):
                 continue
@@ -65,7 +65,7 @@ def _carried_in_place(body: core.Jaxpr, next_of: dict[core.Var, Any]) -> core.Ja
             are_regions = all(each and each.primitive is region_p for each in consumers)
             is_last = consumers[-1] is call and call.invars.count(old) == 1
             if are_regions and is_last and isinstance(new, core.Var) and new in results:
-                accesses = region.inputs[nth], region.outputs[results[new]]
+                accesses = region.operands[nth], region.results[results[new]]
                 if not any(access.strides or access.total or access.steps for access in accesses):
                     aliases[nth] = results.pop(new)
         marked[id(call)] = _with_storage(call, aliases=tuple(aliases.items()))

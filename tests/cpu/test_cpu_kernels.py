@@ -151,18 +151,19 @@ def fenced(nbytes, at_end):
 def test_no_access_passes_the_end_of_a_buffer(variant):
     """It would kill the process. Some indices are out of range."""
     cpu, rng = runtime.prepare(), np.random.default_rng(0)
-    _, plan = variant.rewritten(cpu)
+    jaxpr, plan = variant.rewritten(cpu)
+    (call,) = (each for each in jaxpr.eqns if "plan" in each.params)
     assert plan.is_by_rows or variant.program is not by_rows
     address = runtime._libraries[runtime.loaded(plan.stub, cpu).digest]["sbgemm"]
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 4)(address)
-    accesses = plan.region.inputs + plan.region.outputs
-    is_any = not any(each.strides for each in accesses)
-    most = variant.batch // 2 if any(each.is_sliced for each in accesses) else variant.batch
-    for problems in range(1, 2 * plan.width + 2) if is_any else [most]:
+    region = plan.region
+    accesses = [*region.operands, *region.results[: len(region.results) - len(region.sums)]]
+    is_any = not (region.tables or any(each.strides for each in region.inputs + region.outputs))
+    for problems in range(1, 2 * plan.width + 2) if is_any else [call.params["problems"]]:
         sizes = [np.prod(x.flat_shape(problems)) * x.type.dtype.itemsize for x in accesses]
         for at_end in False, True:
-            buffers = [fenced(x, at_end) for x in sizes + [y.nbytes for y in plan.region.sums]]
-            for each, access in zip(buffers, plan.region.inputs, strict=False):
+            buffers = [fenced(x, at_end) for x in sizes + [y.nbytes for y in region.sums]]
+            for each, access in zip(buffers, region.operands, strict=False):
                 numbers = each.view(access.type.dtype)
                 numbers[:] = rng.uniform(-9, 9, numbers.size)
             scratch, groups = fenced(plan.scratch_bytes, at_end), -(-problems // plan.width)

@@ -106,7 +106,7 @@ def test_the_semantics_of_functions_are_xlas(dtype):
 
 
 def test_every_opcode_has_a_spelling_and_every_function_a_record():
-    assert {*Opcode} - FORMS.keys() == {Opcode.LANE_FIELDS, Opcode.FIND_PIVOT}
+    assert {*Opcode} - FORMS.keys() == {Opcode.LANE_FIELDS, Opcode.FIND_PIVOT, Opcode.FETCH_WINDOW}
     assert FUNCTIONS.keys() <= OPS.keys() & {*Opcode}
 
 

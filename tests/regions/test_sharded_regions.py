@@ -58,6 +58,16 @@ def test_a_shared_operands_gradient_costs_one_all_reduce(spec):
     assert native_shapes(text) == [(80 * 66 // (2 if spec[0] is None else 4), 4)]
 
 
+def test_what_needs_another_devices_rows_stays_xlas():
+    def f(a, w):
+        at = (a[:, 0, 0] * 99).astype(int) % len(a)
+        b = solved(jnp.roll(a, 3, 0) + a[at], w)[1]
+        return a.at[at].add(b), jnp.concatenate([b @ a, a])
+
+    count, _ = compile_and_check(f, f, mesh_of(AUTO), [280], XY)
+    assert count == 1
+
+
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
 def test_a_loop_runs_on_each_shard(kind):
     def f(a, w):

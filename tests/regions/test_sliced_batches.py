@@ -41,6 +41,11 @@ def test_a_slice_of_the_batch_and_of_the_rows():
     assert sorted(each.strides.start for each in ports) == [8, 28]
 
 
+def test_a_sum_alone():
+    x = oracle.random((141, 4, 4), "float64")
+    assert sliced_ports(lambda x: jnp.linalg.inv(x[1::2]).sum(0), x, tolerance=1e-9)
+
+
 def test_an_associative_scan():
     def combine(x, y):
         return y[0] @ x[0], jnp.linalg.solve(y[0], x[1]) + y[1]
@@ -53,11 +58,10 @@ def test_an_associative_scan():
     "f",
     [
         lambda x: x[1:, :, :2] @ x[:-1, ::2] + 1,
-        lambda x: (jnp.linalg.inv(x[1::2])).sum(0),
         lambda x: jnp.linalg.inv(jnp.sin(x)[::8]),
         lambda x: jnp.linalg.inv(x[1:3, None] + x[None, :70]),
     ],
-    ids=["scattered", "only a sum", "little of a fused array", "lacking an axis"],
+    ids=["scattered", "little of a fused array", "lacking an axis"],
 )
 def test_others_stay_outside(f):
     assert not sliced_ports(f, oracle.random((141, 4, 4), "float64"), tolerance=1e-9)

@@ -147,6 +147,53 @@ def test_those_programs_show_what_the_barriers_prevent(compile_two_named, monkey
     assert compiling.results_under_two_names(compile_two_named())
 
 
+def reversal(x):
+    return lax.optimization_barrier(jnp.arange(len(x))[::-1])
+
+
+OVER_PROBLEMS = {
+    "scatter": lambda x, y: x.at[reversal(x)].add(y @ y @ x[reversal(x) // 2]),
+    "scatter of itself": lambda x, y: x.at[reversal(x)].add(x @ y @ x),
+    "scatter in a loop": lambda x, y: lax.fori_loop(
+        0, 3, lambda _, x: x.at[reversal(x)].add(y @ y @ x[reversal(x) // 2]), x
+    ),
+    "roll in a loop": lambda x, y: lax.fori_loop(0, 3, lambda _, x: x @ jnp.roll(x, 1, 0) @ y, x),
+    "update": lambda x, y: x.at[4:].set(x[4:] @ y[4:] @ x[:-4]),
+    "update from another": lambda x, y: x.at[4:].set(y[4:] @ y[4:] @ y[:-4]),
+    "concatenation": lambda x, y: jnp.concatenate([x[1:] @ y[1:] @ x[:-1], x[:1]]),
+}
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", OVER_PROBLEMS)
+def test_no_region_overwrites_what_another_problem_reads(gpu_compiler, name):
+    for donated in (), (0,), (0, 1):
+        f, arguments = sb.accelerate(OVER_PROBLEMS[name]), cubes(400_000, 3)
+        with region_forcing.forced():
+            text = gpu_compiler.compile(f, *arguments, donate_argnums=donated)
+        assert any(call.is_ours for call in compiling.calls(text))
+        assert not unsafe_calls(text) and not compiling.results_under_two_names(text)
+
+
+@pytest.mark.parametrize("name", OVER_PROBLEMS)
+def test_values_where_a_result_could_lie_over_a_table(name, planned_for_gpu):
+    x, y = np.random.default_rng(0).integers(-1, 2, (2, 400_000 if HAS_GPU else 70, 3, 3))
+    with region_forcing.forced() as regions:
+        f = jax.jit(sb.accelerate(OVER_PROBLEMS[name]), donate_argnums=(0, 1))
+        result = f(jnp.array(x), jnp.array(y))
+    assert regions
+    np.testing.assert_array_equal(result, region_forcing.on_cpu(OVER_PROBLEMS[name], x, y))
+
+
+@needs_compiler
+def test_an_associative_scan_is_written_in_place(gpu_compiler):
+    f = sb.accelerate(functools.partial(lax.associative_scan, lambda x, y: y @ x @ y, axis=1))
+    text = gpu_compiler.compile(f, jax.ShapeDtypeStruct((4096, 256, 4, 4), "float32"))
+    assert sum(bool(call.overwrites) for call in compiling.calls(text)) >= 2
+    assert not unsafe_calls(text)
+    assert not re.search(r"f32\[(4096,256,4,4|16777216)\]\S* (copy|pad|broadcast)\(", text)
+
+
 @needs_compiler
 def test_nor_do_both_gradients_in_one_launch(gpu_compiler):
     def f(x, y):

@@ -46,14 +46,21 @@ def evaluated(f, *arguments, lanes, compact=False):
 
 
 def _run(region, program, problems, operands):
-    pairs = zip(operands, region.inputs, strict=True)
-    results = evaluate(program, [np.ravel(x)[_places(access, problems)] for x, access in pairs])
-    for access, result in zip(region.outputs, results, strict=False):
-        at = _places(access, problems)
-        flat = np.zeros(at.max() + 1, result.dtype)
-        flat[at] = result
-        yield flat
-    yield from (terms.sum((0, 1), terms.dtype) for terms in results[len(region.outputs) :])
+    flat, count = [*map(np.ravel, operands)], len(region.inputs)
+    inputs = [x[_places(access, problems)] for x, access in zip(flat, region.inputs, strict=False)]
+    results = iter(evaluate(program, problems, inputs, flat[count:]))
+    outputs, sums = ([next(results) for _ in each] for each in (region.outputs, region.sums))
+    for access, result in zip(region.outputs, outputs, strict=True):
+        if access.target is None:
+            at = _places(access, problems)
+            target = np.zeros(at.max() + 1, result.dtype)
+            target[at] = result
+        else:
+            starts, target = next(results).ravel(), flat[region.aliases[access.target][0]].copy()
+            runs = result.reshape(starts.size, -1)[starts >= 0]
+            np.add.at(target, starts[starts >= 0, None] + np.arange(runs.shape[1]), runs)
+        yield target
+    yield from (terms.sum((0, 1), terms.dtype) for terms in sums)
 
 
 def _places(access, problems):

@@ -157,7 +157,7 @@ def _call(call, own, caller):
         return _behind(caller[0].operands[number], caller[1], ["bitcast"])
 
     is_ours, operands = "jax_sbgemm_" in call.line, list(call.operands)
-    alias = is_ours and re.search(r"output_to_operand_aliasing=\{\{0\}: \((\d+)", call.line)
+    alias = is_ours and re.search(r"output_to_operand_aliasing=\{\{\d*\}: \((\d+)", call.line)
     c = operands.pop(int(alias[1])) if alias else None
     updates = [each for each in own.values() if caller and each.opcode == "dynamic-update-slice"]
     return Call(

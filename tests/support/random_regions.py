@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
 import oracle
+import random_moves
 import region_forcing
 from jax import lax
 
@@ -205,7 +206,9 @@ class Program:
     batch: list  # Of each vmap, from the innermost: its extent, in_axes and out_axes.
     lanes: int | None
     gradient: bool
-    setting: str = ""  # What surrounds the mapped program: "slices", a "scan" or a "while".
+    setting: str = (
+        ""  # What surrounds the mapped program: "slices", "moves", a "scan" or a "while".
+    )
     compact: bool = False
     route = "regions"
 
@@ -232,7 +235,8 @@ class Program:
 
     def check(self):
         x, y, at = self.arguments()
-        forced = region_forcing.forced(self.lanes, compact=self.compact, prefetches=self.size % 2)
+        options = {"compact": self.compact, "prefetches": self.size % 2, "nests": not self.lanes}
+        forced = region_forcing.forced(self.lanes, **options)
         with forced, jax.default_matmul_precision("highest"):
             results = jax.jit(sb.accelerate(self.function()))(x, y, at)
         expected = region_forcing.on_cpu(self.function(), oracle.widen(x), oracle.widen(y), at)
@@ -253,6 +257,20 @@ class Program:
             return x if axis is None else lax.slice_in_dim(x, start, end, step, axis)
 
         return f(*map(sliced, arguments, in_axes))
+
+    def _in_moves(self, f, *arguments):
+        """Along the outermost batch axis. A first result, once moved, is taken in again."""
+        (_, in_axes, out_axis), rng = self.batch[-1], random.Random(f"moves of {self.name}")
+
+        def moved(x, axis):
+            for move in rng.choices(random_moves.BEFORE, k=2 * (axis is not None)):
+                x = move(rng, x, axis)
+            return x
+
+        x, y, at = map(moved, arguments, in_axes)
+        if rng.random() < 0.3:
+            x = moved(self._step(f, x, y, at)[0], out_axis)
+        return [rng.choice(random_moves.AFTER)(rng, each, out_axis) for each in f(x, y, at)]
 
     def _step(self, f, x, y, at):
         """The barrier keeps the loop out of the kernel."""
@@ -292,6 +310,7 @@ def draw(seed, number, sizes=SIZES):
     lanes = rng.choice([None, *(x for x in (1, 2, 4, 8, 16, 32, 64) if size**2 <= 40 * x)])
     dtype, gradient = rng.choice(list(TOLERANCES)), rng.random() < 0.4
     setting = {0: "slices", 1: "scan", 4: "scan" if gradient else "while"}.get(number % 5, "")
-    if setting in ("scan", "while"):  # The first result is the next step's first argument.
+    setting = "moves" if number % 10 in (3, 7) else setting
+    if setting in ("scan", "while", "moves"):  # The first result is the next step's first argument.
         batch = [(extent, in_axes, in_axes[0]) for extent, in_axes, _ in batch]
     return Program(name, size, dtype, batch, lanes, gradient, setting, compact=number % 2 == 1)

@@ -12,7 +12,7 @@ from jax_sbgemm._regions import checks, targets
 from jax_sbgemm._regions.cpu import plan as cpu_plan
 from jax_sbgemm._regions.cuda import cost, search
 from jax_sbgemm._regions.cuda.plan import draft
-from jax_sbgemm._regions.form import alternative, choice, finding, starts
+from jax_sbgemm._regions.form import alternative, assembling, choice, finding, starts
 from jax_sbgemm._regions.ops import is_view
 from jax_sbgemm._regions.scalar import checks as scalar_checks
 from jax_sbgemm._regions.scalar.code import TooLong
@@ -23,10 +23,10 @@ LONGEST_CODE = 13_000
 
 
 @contextlib.contextmanager
-def forced(lanes=None, batch=None, compact=False, prefetches=False):
+def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False):
     """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
     any equation may start one. Both IRs of each are verified. On a CPU, more lanes than one ask for
-    a kernel by rows."""
+    a kernel by rows. If it `nests`, an inner axis joins the batch wherever one can."""
     regions, find, count = [], finding.with_regions, cost.count_work
 
     def with_regions(*arguments):
@@ -40,6 +40,11 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False):
             return []
         pairs = zip(operation.labels[-1], equation.outvars[-1].aval.shape, strict=True)
         return [[label] for label, size in pairs if size == batch and label is not None]
+
+    def innermost(chooser, found):
+        growths = chooser._growth.nested(found.members if found else chooser._growth.members())
+        inner = (choice.choose(chooser._graph, each, chooser._search) for each in growths)
+        return next(filter(None, inner), found) if not chooser._search.is_split else found
 
     def count_work(region, program):
         checks.verify(region)
@@ -63,6 +68,10 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False):
         patch.setattr(choice, "best_plan", best_plan)
         patch.setattr(choice, "_SPEEDUP_OF_A_JOIN", 1e-9)
         patch.setattr(alternative, "least_seconds", lambda *_, **__: 1e3)
+        patch.setattr(assembling, "_pays", lambda *_: True)
+        patch.setattr(assembling, "_is_faster", lambda *_: True)
+        patch.setattr(assembling, "best_plan", best_plan)
+        patch.setattr(choice._Chooser, "or_a_nested_part", innermost if nests else lambda _, x: x)
         if batch:
             patch.setattr(finding, "may_have_regions", lambda _: True)
             patch.setattr(starts, "batches", batches)

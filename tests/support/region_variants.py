@@ -101,6 +101,18 @@ def large_svd(a, shared, strided, at):
     return [s, u * s[:, None] @ vt, u.mT @ u]
 
 
+def tables(a, shared, strided, at):
+    """Its indices reach past both ends of the array that it gathers from and scatters into."""
+    at, b = (at[:, :2] - 1) * (len(a) - 1), jnp.roll(a, 1, 0) @ a[::-1]
+    rows = a.reshape(-1, len(shared)).at[at * len(shared)].get(mode="fill", fill_value=1)
+    return [a.at[at, 0].add(rows @ b), b @ shared]
+
+
+def assembled(a, shared, strided, at):
+    b = a[1:] @ a[:-1]
+    return [jnp.concatenate([b @ a[1:], a[:1], b @ shared])]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
@@ -149,6 +161,9 @@ REGION_VARIANTS = [
     RegionVariant("float32", 5, 8, 133, joined),
     RegionVariant("float64", 4, 4, 133, joined, prefetches=True),
     RegionVariant("float32", 8, 4, 257, slices),
+    RegionVariant("float32", 3, 1, 101, tables),
+    RegionVariant("complex128", 4, 8, 69, tables),
+    RegionVariant("float32", 4, 2, 131, assembled),
     RegionVariant("complex64", 14, 16, 19, solves, compact=True),
     RegionVariant("float32", 3, 1, 71, whiles),
     RegionVariant("float64", 6, 4, 69, whiles),

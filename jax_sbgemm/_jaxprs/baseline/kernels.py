@@ -100,7 +100,7 @@ class _Walk:
                 consumers = self._dataflow.consumers(result)
                 is_needed = any(not each or is_apart(each) for each in consumers)
                 is_full = len(value.reads) >= _MOST_OPERANDS
-                if value.written and (is_needed or is_full or _is_scatter(equation)):
+                if value.written and (is_needed or is_full or is_scatter(equation)):
                     yield self._store(result, ends_at_reduction=False)
 
     def _value(self, variable: core.Var) -> _Value:
@@ -174,7 +174,7 @@ def _is_update(equation: Any) -> bool:
     return equation.primitive.name.startswith(("scatter", "dynamic_update_slice"))
 
 
-def _is_scatter(equation: Any) -> bool:
+def is_scatter(equation: Any) -> bool:
     """XLA turns a scatter to one place into an update of a slice, which it can fuse."""
     if not equation.primitive.name.startswith("scatter"):
         return False

@@ -10,7 +10,7 @@ from jax_sbgemm._ir import Cpu, Processor
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline import arithmetic_seconds, cost_apart, dot_cost, kernel_cost
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
-from jax_sbgemm._jaxprs.baseline.kernels import Kernel, fused_kernels
+from jax_sbgemm._jaxprs.baseline.kernels import Kernel, fused_kernels, is_scatter
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
 from jax_sbgemm._jaxprs.dots import formula_of, is_product, types
 from jax_sbgemm._kernels import calibration
@@ -46,7 +46,7 @@ def fused_seconds(dataflow: Dataflow, positions: Collection[int], processor: Pro
 
     def seconds(kernel: Kernel) -> float:
         own, root = kernel_cost(kernel, processor).seconds, dataflow.equations[kernel.root]
-        if kernel.ends_at_reduction or isinstance(processor, Cpu):
+        if kernel.ends_at_reduction or is_scatter(root) or isinstance(processor, Cpu):
             return own
         producers = (dataflow.defined_at.get(each, -1) for each in kernel.reads)
         if any(x in positions and _may_absorb(dataflow.equations[x]) for x in producers):

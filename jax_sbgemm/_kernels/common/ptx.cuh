@@ -95,7 +95,29 @@ INLINE int count_leading_zeros(u32 bits) { return __clz(bits); }
 INLINE u32 rotate_left(u32 word, int bits) { return __funnelshift_l(word, word, bits); }
 
 // Of what no thread writes, so that the load may pass the stores before it.
-INLINE i32 load_read_only(const i32* from) { return __ldg(from); }
+template <class T>
+INLINE T load_read_only(const T* from) {
+  const auto as = [&]<class Word>(Word) {
+    const Word word = __ldg(reinterpret_cast<const Word*>(from));
+    T value;
+    memcpy(&value, &word, sizeof value);
+    return value;
+  };
+  if constexpr (sizeof(T) == 1) return as(u8{});
+  if constexpr (sizeof(T) == 2) return as(u16{});
+  if constexpr (sizeof(T) == 4) return as(u32{});
+  if constexpr (sizeof(T) == 8) return as(uint2{});
+  if constexpr (sizeof(T) == 16) return as(uint4{});
+}
+
+template <class T>
+INLINE void add_atomically(T* to, T term) {
+  if constexpr (same<T, i64>) {
+    atomicAdd(reinterpret_cast<u64*>(to), term);
+  } else {
+    atomicAdd(to, term);
+  }
+}
 
 // So that constant offsets from it stay offsets, and are not each added up from its parts.
 template <class T>

@@ -9,6 +9,7 @@ from jax_sbgemm._regions.scalar.code import BOOL, Program, Scalar, walk
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 _SAME_FOR_ALL = {Opcode.VOTE, Opcode.WARP_VOTE, Opcode.LOOP}
+_OWN = {Opcode.HAS_PROBLEM, Opcode.PROBLEM}
 _MOST_CHOICES = 64
 _ON_CHOICES: dict[Opcode, Callable[..., int]] = {
     Opcode.ADD: operator.add,
@@ -25,7 +26,7 @@ def varying(program: Program) -> set[Scalar]:
     while True:
         is_final = True
         for each in instructions:
-            is_own = each.opcode is Opcode.HAS_PROBLEM or (each.buffer and each.buffer.stride)
+            is_own = each.opcode in _OWN or (each.buffer and each.buffer.stride)
             if (is_own or not found.isdisjoint(each.operands)) and each.opcode not in _SAME_FOR_ALL:
                 if each.opcode is Opcode.ASSIGN and each.operands[0] not in found:
                     found.add(each.operands[0])

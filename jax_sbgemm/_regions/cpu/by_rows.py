@@ -30,8 +30,8 @@ _WEIGHT_IF_SHORT, _WEIGHT_IF_LONG, _CACHED_INSTRUCTIONS = 0.75, 1.5, 8000
 
 
 def write_kernel(region: Region, program: Program) -> Kernel:
-    f, accesses = Function({}), region.inputs + region.outputs
-    arrays = [ports.Array(f, kernel.array(f, nth), x, "0") for nth, x in enumerate(accesses)]
+    f, pairs = Function({}), zip(region.buffers(), region.inputs + region.outputs, strict=True)
+    arrays = [ports.Array(f, kernel.array(f, nth), access, "0") for nth, access in pairs]
     with f.loop("%groups") as (group, _, _):
         problem = ports.argument(f, "%start") + ports.argument(f, group)
         writer = _Writer(f, program, arrays, problem)
@@ -52,7 +52,7 @@ class _Writer:
     ) -> None:
         self._f, self._program, self._width, self.scratch_bytes = f, program, program.lanes, 0
         self._arrays = dict(zip(program.inputs + program.outputs, arrays, strict=True))
-        self._starts = {buffer: x.problem(problem) for buffer, x in self._arrays.items()}
+        self._starts = {buffer: x.problems(problem)[0] for buffer, x in self._arrays.items()}
         self._sources = {x.buffer: Sources(self._width) for x in program.body if x.buffer}
         self._patterns = {each: dict[Pattern, Any]() for each in self._sources}
         self._slot = functools.cache(self._spill)
@@ -135,7 +135,7 @@ class _Writer:
     def _blocks(self, buffer: Buffer) -> list[Pattern]:
         """Cuts its array's runs into vectors. A run's last two may overlap."""
         blocks = []
-        for run in self._arrays[buffer].runs:
+        for run in self._arrays[buffer].places.runs:
             size = min(floor_power_of_two(len(run)), self._width)
             starts = (min(at, len(run) - size) for at in range(0, len(run), size))
             blocks += [tuple(run[at : at + size].tolist()) for at in starts]
@@ -146,7 +146,7 @@ class _Writer:
         return self._f.load(pointer, dtype, count, is_volatile=True).widened(self._width)
 
     def _pointer(self, buffer: Buffer, element: int) -> str:
-        place = self._arrays[buffer].places[element] * stored_type(buffer.dtype).itemsize
+        place = self._arrays[buffer].places.offsets[element] * stored_type(buffer.dtype).itemsize
         return self._f.offset(self._starts[buffer], place)
 
 

@@ -32,13 +32,14 @@ def _run(formula: Formula, batch: str, cpu: Cpu) -> jax.Array:
     body = Builder({})
     operands = [body.load(nth, each.type) for nth, each in enumerate(inputs)]
     kind, roles = "product" if formula.is_product else "geam", roles_of(formula)
-    made = body.append(kind, operands, [result.type], roles=roles, kept=formula.labels)
-    body.append("store", made, array=0, adds=adds)
+    value = body.append(kind, operands, [result.type], roles=roles, kept=formula.labels)
+    body.append("store", value, array=0, adds=adds)
     results = ((), (Access(result.type),)) if adds else ((result,), ())
     plan = best_plan(Region(body.block((), ()), (*inputs,), *results), cpu, problems)
     assert plan
-    (flat,) = plan.call([each.value for each in formula.operands], problems, cpu, ())
-    return lax.reshape(lax.reduce_sum(flat, [0]) if adds else flat, formula.result.shape)
+    values, shape = [each.value for each in formula.operands], formula.result.shape
+    (made,) = plan.call(values, [] if adds else [shape], problems, cpu, ())
+    return lax.reshape(lax.reduce_sum(made, [0]), shape) if adds else made
 
 
 def _access(formula: Formula, array: Operand, batch: str) -> Access:

@@ -11,9 +11,9 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.calibration import CPU_ELEMENT
 from jax_sbgemm._regions.cpu import analysis, memory, ports
 from jax_sbgemm._regions.cpu.arithmetic import Arithmetic, parts, whole
-from jax_sbgemm._regions.cpu.conversions import convert
+from jax_sbgemm._regions.cpu.conversions import convert, convert_real
 from jax_sbgemm._regions.cpu.memory import Scratch, stored_type
-from jax_sbgemm._regions.cpu.vectors import I32, I64, Function
+from jax_sbgemm._regions.cpu.vectors import I32, I64, Function, Vector
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar
 from jax_sbgemm._regions.scalar.opcodes import BARRIERS, Opcode
@@ -67,9 +67,11 @@ class _Writer:
             Arithmetic(self.module, program),
         )
         buffers = [*program.inputs, *program.outputs, *program.sums]
-        accesses = enumerate(region.inputs + region.outputs + region.sums)
+        accesses = zip(region.buffers(), region.inputs + region.outputs + region.sums, strict=False)
+        self._tables = region.buffers()[len(buffers) :]
         self._arrays = dict(zip(buffers, accesses, strict=True))
         self._copy_function = functools.cache(functools.partial(ports.define_copy, self.module))
+        self._fetch_function = functools.cache(functools.partial(ports.define_fetch, self.module))
 
     def write_block(self, f: Function, block: Sequence[Scalar]) -> None:
         for each in (x for x in block if x.opcode not in (*BARRIERS, Opcode.AWAIT_COPIES)):
@@ -113,6 +115,11 @@ class _Writer:
             case Opcode.HAS_PROBLEM:
                 left = ports.argument(f, "%problems") - ports.argument(f, "%first")
                 return memory.lane_numbers(f, self._width) < left
+            case Opcode.PROBLEM:
+                first, problems = (ports.argument(f, x) for x in ("%first", "%problems"))
+                return ports.problem_numbers(first, problems, self._width)
+            case Opcode.FETCH_WINDOW:
+                return self._fetch(f, buffer, operands[0], *immediates)
             case Opcode.LOAD:
                 choices = self._choices_of(instruction.operands[0])
                 return whole(self.scratch.load(buffer, operands[0], immediates[0], choices))
@@ -155,6 +162,16 @@ class _Writer:
         )
         cycles = _CYCLES_OF_A_COPY + CPU_ELEMENT * elements
         f.do(f"call void {name}({pointers}, i32 {step}, i32 %first, i32 %problems)", cycles)
+
+    def _fetch(self, f: Function, buffer: Buffer, at: Vector, table: int, *offsets: int) -> None:
+        name = self._fetch_function(buffer.dtype, offsets, self._width)
+        pointers = f"ptr {array(f, self._tables[table])}, ptr {self._own(f, buffer)}"
+        cycles = (
+            _CYCLES_OF_A_COPY
+            + self._width
+            + CPU_ELEMENT * buffer.size * dtypes.count_parts(buffer.dtype)
+        )
+        f.do(f"call void {name}({pointers}, {convert_real(at, I64).typed(self._width)})", cycles)
 
     def _array(self, f: Function, buffer: Buffer) -> str:
         return array(f, self._arrays[buffer][0])

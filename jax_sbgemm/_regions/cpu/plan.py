@@ -34,7 +34,7 @@ class CpuPlan:
     scratch_bytes: int
     cycles: float
     is_by_rows: bool = False
-    is_long = False
+    is_long = is_teamed = False
 
     def __str__(self) -> str:
         if self.is_by_rows:
@@ -55,28 +55,25 @@ class CpuPlan:
     def call(
         self,
         operands: Sequence[jax.Array],
+        shapes: Sequence[tuple[int, ...]],
         problems: int,
         cpu: Cpu,
         aliases: Sequence[tuple[int, int]],
     ) -> Sequence[jax.Array]:
-        """Returns the outputs, and then each part's terms of the sums, with flat rows."""
+        """It reshapes nothing, since XLA may copy an array that gains or loses an axis of 1."""
         region, groups = self.region, ceil_divide(problems, self.width)
         seconds = self.seconds(problems, cpu)
         briefest = _BRIEFEST_PART + 8 * sum(x.nbytes for x in region.sums) / cpu.bandwidth
         of_part = ceil_divide(groups, min(math.ceil(seconds / briefest), _MOST_PARTS))
-        counts = [problems] * len(region.outputs) + [ceil_divide(groups, of_part)] * len(
-            region.sums
-        )
-        results = [
-            jax.ShapeDtypeStruct(access.flat_shape(count), access.type.dtype)
-            for access, count in zip(region.outputs + region.sums, counts, strict=True)
-        ]
-        pairs = zip(operands, region.inputs, strict=True)
-        flat = [jax.lax.reshape(x, access.flat_shape(problems)) for x, access in pairs]
-        sizes = [x.size * x.dtype.itemsize for arrays in (flat, results) for x in arrays]
+        parts = [each.flat_shape(ceil_divide(groups, of_part)) for each in region.sums]
+        pairs = zip([*shapes, *parts], region.results, strict=True)
+        results = [jax.ShapeDtypeStruct(shape, access.type.dtype) for shape, access in pairs]
+        accesses = [*region.operands, *region.results]
+        flat = [x.flat_shape(problems) for x in accesses[: len(accesses) - len(parts)]] + parts
+        sizes = [math.prod(x) * y.type.dtype.itemsize for x, y in zip(flat, accesses, strict=True)]
         under = {result: operand for operand, result in aliases}
         return jax.ffi.ffi_call(runtime.TARGET, results, input_output_aliases=dict(aliases))(
-            *flat,
+            *operands,
             **runtime.loaded(self.stub, cpu)._asdict(),
             numbers=np.array([problems, self.width, of_part, self.scratch_bytes], np.int64),
             sizes=np.array(sizes, np.int64),
@@ -112,7 +109,8 @@ def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
     types = [each.type for op in region.body.ops for each in op.results]
     largest = max(math.prod(each.shape) for each in types)
     is_straight = not any(is_heavy(x.kind) and x.kind != "product" for x in region.body.ops)
-    if not is_straight or region.sums or largest == 1 or any(x.is_shared for x in region.outputs):
+    is_straight &= not (region.sums or region.tables)
+    if not is_straight or largest == 1 or any(x.is_shared for x in region.outputs):
         raise TooLong
     item = 8 if any(dtypes.is_double(each.dtype) for each in types) else 4
     lanes = min(1 << (largest - 1).bit_length(), cpu.vector_bytes // item)

@@ -4,6 +4,7 @@ A lane past the end of the batch repeats the last problem, so it also stores wha
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,89 +22,113 @@ def argument(f: Function, name: str) -> Vector:
     return f.emit(I32, 1, f"bitcast i32 {name} to <1 x i32>", 0)
 
 
+def problem_numbers(first: Vector, problems: Vector, width: int) -> Vector:
+    return (first + lane_numbers(first.function, width)).bits("u").call("umin", problems - 1)
+
+
+def define_fetch(
+    module: dict[str, str], dtype: np.dtype, offsets: Sequence[int], width: int
+) -> str:
+    """Returns the name of a function that takes a table, a buffer, and each lane's place."""
+    f, places = Function(module), Places.of(np.array(offsets), dtype)
+    at = Vector(f, "%at", I64, width)
+    _Copy(f, places, width, is_load=True).in_chunks(_pointers("%array", at * dtype.itemsize))
+    return f.define(f"ptr %array, ptr %own, {at.typed()}")
+
+
 def define_copy(module: dict[str, str], access: Access, width: int, is_load: bool) -> str:
     """Returns the name of a function that takes `PARAMETERS`."""
-    copy = _Copy(f := Function(module), access, width, is_load)
+    array = Array(f := Function(module), "%array", access, "%step")
+    copy = _Copy(f, array.places, width, is_load)
     first, problems = argument(f, "%first"), argument(f, "%problems")
     if access.is_shared and is_load:
         module["memcpy"] = "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
-        arguments = f"ptr %own, ptr {copy.start}, i64 {access.nbytes}, i1 0"
+        arguments = f"ptr %own, ptr {array.start}, i64 {access.nbytes}, i1 0"
         f.do(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
     elif access.is_shared:
         with f.only_if(first.equals(0).first()):
-            copy.in_chunks([copy.start] * width)
-    elif (stride := copy.even_stride()) is None:
-        copy.in_chunks(copy.rows(first, problems))
+            copy.in_chunks([array.start] * width)
+    elif (stride := array.even_stride()) is None:
+        copy.in_chunks(array.problems(problem_numbers(first, problems, width)))
     else:
         with f.only_if((is_full := problems - first >= width).first()):
-            copy.evenly(f.offset(copy.start, (convert_real(first, I64) * stride).first()), stride)
+            copy.evenly(array.problems(first)[0], stride)
         if width > 1:
             with f.only_if((~is_full).first()):
-                copy.in_chunks(copy.rows(first, problems))
+                copy.in_chunks(array.problems(problem_numbers(first, problems, width)))
     return f.define(PARAMETERS)
 
 
-class Array:
-    """Where a problem's elements lie in an array. A complex one counts as two real ones."""
+class Places(NamedTuple):
+    """Where a problem's elements lie, from its start. A complex one counts as two real ones."""
 
+    dtype: np.dtype
+    offsets: np.ndarray
+    runs: list[np.ndarray]  # Of the elements that are neighbours.
+
+    @classmethod
+    def of(cls, offsets: np.ndarray, dtype: np.dtype) -> "Places":
+        parts = dtypes.count_parts(dtype)
+        offsets = np.add.outer(offsets * parts, range(parts)).ravel()
+        ends = np.flatnonzero(np.diff(offsets) != 1) + 1
+        return cls(stored_type(dtype), offsets, np.split(np.arange(offsets.size), ends))
+
+
+class Array:
     def __init__(self, f: Function, pointer: str, access: Access, step: str) -> None:
-        self._f, self._is_shared = f, access.is_shared
-        self._dtype, self._item = stored_type(access.type.dtype), access.type.dtype.itemsize
-        size, parts = access.size, dtypes.count_parts(access.type.dtype)
+        self._access, self._item, size = access, access.type.dtype.itemsize, access.size
         packed = Strides((Digit(1, 1 << 31, size),), (Digit(1, size, 1),))
         self._digits, element, start, stride = access.strides or packed
         at = np.arange(size)
-        places = sum((at // x.unit % x.extent * x.stride for x in element), 0 * at)
-        self.places = np.add.outer(places * parts, range(parts)).ravel()
-        ends = np.flatnonzero(np.diff(self.places) != 1) + 1
-        self.runs = np.split(np.arange(size * parts), ends)
+        offsets = sum((at // x.unit % x.extent * x.stride for x in element), 0 * at)
+        self.places = Places.of(offsets, access.type.dtype)
         problems = convert_real(argument(f, "%problems"), I64)
         slices = convert_real(argument(f, step), I64) * (stride or access.total or problems * size)
         self.start = f.offset(pointer, ((slices + start) * self._item).first())
-        self._is_whole = not access.total
-
-    def problem(self, number: Vector) -> str:
-        return self.start if self._is_shared else self._starts(number.bits("u"))[0]
 
     def even_stride(self) -> int | None:
         """Returns the bytes from each problem to the next, if they are always the same."""
-        is_even = len(self._digits) == 1 and self._digits[0].unit == 1 and self._is_whole
+        is_even = len(self._digits) == 1 and self._digits[0].unit == 1 and not self._access.total
         return self._digits[0].stride * self._item if is_even else None
 
-    def _starts(self, numbers: Vector) -> list[str]:
-        f, at = self._f, self._f.constant(0, I64)
+    def problems(self, numbers: Vector) -> list[str]:
+        """Returns where each starts."""
+        if self._access.is_shared:
+            return [self.start]
+        at, numbers = numbers.function.constant(0, I64), numbers.bits("u")
         if (even := self.even_stride()) is not None:
             at = convert_real(numbers, I64) * even
         for unit, extent, stride in self._digits if even is None else ():
             digit = numbers / unit
             at += convert_real(digit - digit / extent * extent, I64) * (stride * self._item)
-        lanes = (f"extractelement {at.typed(numbers.width)}, i32 {x}" for x in range(numbers.width))
-        return [f.offset(self.start, f.run(each, 0)) for each in lanes]
+        return _pointers(self.start, at.widened(numbers.width))
 
 
-class _Copy(Array):
-    def __init__(self, f: Function, access: Access, width: int, is_load: bool) -> None:
-        super().__init__(f, "%array", access, "%step")
-        self._width, self._is_load = width, is_load
+def _pointers(start: str, at: Vector) -> list[str]:
+    lanes = (f"extractelement {at.typed()}, i32 {x}" for x in range(at.width))
+    return [at.function.offset(start, at.function.run(each, 0)) for each in lanes]
 
-    def rows(self, first: Vector, problems: Vector) -> list[str]:
-        """Returns where each lane's problem starts."""
-        numbers = (first + lane_numbers(self._f, self._width)).bits("u")
-        return self._starts(numbers.call("umin", problems - 1))
+
+class _Copy:
+    def __init__(self, f: Function, places: Places, width: int, is_load: bool) -> None:
+        self._f, self._width, self._is_load = f, width, is_load
+        self._dtype, self._places, self._runs = places
 
     def evenly(self, start: str, stride: int) -> None:
-        run, item = len(self.runs[0]), self._dtype.itemsize
-        if stride == run * item < CHUNK_BYTES and all(len(each) == run for each in self.runs):
-            self._each([each[0] for each in self.runs], run, lambda at: self._dense(start, at, run))
+        run, item = len(self._runs[0]), self._dtype.itemsize
+        if stride == run * item < CHUNK_BYTES and all(len(each) == run for each in self._runs):
+            self._each(
+                [each[0] for each in self._runs], run, lambda at: self._dense(start, at, run)
+            )
         else:
             rows = [self._f.offset(start, lane * stride) for lane in range(self._width)]
-            self.in_chunks(rows, is_packed=stride == len(self.places) * item)
+            self.in_chunks(rows, is_packed=stride == len(self._places) * item)
 
     def in_chunks(self, rows: Sequence[str], is_packed: bool = False) -> None:
         """Moves a square of lanes and elements at a time. A run's last two may overlap."""
         f, width, item = self._f, self._width, self._dtype.itemsize
-        size = floor_power_of_two(min(CHUNK_BYTES // item, width, *map(len, self.runs)))
-        starts = [x[min(at, len(x) - size)] for x in self.runs for at in range(0, len(x), size)]
+        size = floor_power_of_two(min(CHUNK_BYTES // item, width, *map(len, self._runs)))
+        starts = [x[min(at, len(x) - size)] for x in self._runs for at in range(0, len(x), size)]
 
         def transfer(at: Vector, vectors: list[Vector] | None) -> list[Vector]:
             pointers = [f.offset(each, at.first()) for each in rows]
@@ -137,7 +162,7 @@ class _Copy(Array):
     def _each(self, starts: Sequence[int], size: int, transfer_at: Callable[..., Callable]) -> None:
         """Loops over the pieces of `size` elements that start at these."""
         f, item = self._f, self._dtype.itemsize
-        step, pairs = self._width * item, np.array([[x, self.places[x]] for x in starts], I64)
+        step, pairs = self._width * item, np.array([[x, self._places[x]] for x in starts], I64)
         table = f.table((pairs * [step, item]).ravel())
         with f.loop(str(len(starts))) as (counter, _, _):
             entry = f.run(f"getelementptr [2 x i64], ptr {table}, i32 {counter}")
@@ -151,7 +176,7 @@ class _Copy(Array):
 
     def _prefetch(self, pointer: str, nbytes: int) -> None:
         """Asks for as much of the next group. The hardware sees no stream in a group's accesses."""
-        f, group = self._f, len(self.places) * self._width * self._dtype.itemsize
+        f, group = self._f, len(self._places) * self._width * self._dtype.itemsize
         f.module["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
         for line in range(0, nbytes, LINE_BYTES):
             ahead = f.offset(pointer, max(group, _LEAST_AHEAD) + line)

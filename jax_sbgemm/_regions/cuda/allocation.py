@@ -10,7 +10,7 @@ from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, count_words
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 Lives = dict[Buffer, tuple[float, float]]  # Each is a range of barriers' numbers.
-_SOURCES = {Opcode.LOAD, Opcode.VARIABLE}
+_SOURCES = {Opcode.LOAD, Opcode.FETCH, Opcode.VARIABLE}
 
 
 def lives_of_buffers(program: Program) -> Lives:
@@ -30,7 +30,8 @@ def lives_of_buffers(program: Program) -> Lives:
         return barriers
 
     follow(program.body, 0)
-    lives |= {x: (lives[x][0], math.inf) for x in program.outputs if x not in stacked}
+    last = (x for x in (*program.outputs, *program.places.values()) if x not in stacked)
+    lives |= {x: (lives[x][0], math.inf) for x in last}
     # What a loop shares with the code before or after it lasts through all its steps.
     for start, end in loops:
         shared = {x: (a, z) for x, (a, z) in lives.items() if a < start <= z or a <= end < z}

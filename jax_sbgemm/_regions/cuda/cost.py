@@ -17,6 +17,7 @@ _SPARE_REGISTERS = 16
 # The fitted costs cover the copies of so many arrays. Each has code of its own, which runs once, so
 # with many more a warp mostly waits for instructions.
 _USUAL_ARRAYS, _INSTRUCTIONS_OF_A_COPY = 36, 160
+_LINES_OF_A_WAVEFRONT = 2  # Of the L1 cache, which shares its time with shared memory.
 # A block waits for its slowest warp. Only longer code gains more from warps that share its misses.
 _WAIT_FOR_SLOWEST, _LONGEST_FOR_ONE_WARP = 1.08, 5000
 # What runs the instructions that are no arithmetic.
@@ -65,6 +66,8 @@ def count_work(region: Region, program: Program) -> Work:
         instructions = count_instructions(each) / (2 if unit == "double" else 1)
         counts[unit] += instructions * each.repeats
         length += instructions
+        if each.opcode is Opcode.FETCH:
+            counts["fetched"] += max(each.immediates[2] / _LINES_OF_A_WAVEFRONT, 1) * each.repeats
     accesses = region.inputs + region.outputs
     copies = _INSTRUCTIONS_OF_A_COPY * max(len(accesses) - _USUAL_ARRAYS, 0)
     counts["single"] += copies
@@ -80,7 +83,7 @@ def count_work(region: Region, program: Program) -> Work:
         double=counts["double"],
         mma=counts["mma"],
         accesses=traffic.instructions + counts["shuffle"],
-        wavefronts=traffic.wavefronts + counts["shuffle"],
+        wavefronts=traffic.wavefronts + counts["shuffle"] + counts["fetched"],
         barriers=counts["barrier"],
         length=length + traffic.written,
         registers=_SPARE_REGISTERS + allocation.most_alive(program.body),
@@ -88,7 +91,7 @@ def count_work(region: Region, program: Program) -> Work:
         common_bytes=sum(x.nbytes * x.slices for x in accesses if x.is_shared),
         gaps=sum(_count_gaps(buffer) * access.slices for access, buffer in copied if buffer.stride),
         strided=0,
-        waits=1 + waits,
+        waits=1 + waits + bool(region.tables),
         is_uneven=any(each.opcode is Opcode.WARP_VOTE for each in walk(program.body)),
     )
 

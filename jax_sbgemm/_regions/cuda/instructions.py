@@ -104,6 +104,8 @@ FORMS = {
     Opcode.LANE_MASK: Form("is_among(lane, {i[0]:#x}u)", 2),
     Opcode.LANE_TABLE: Form("look_up<{numbers}>(lane)", 3),
     Opcode.HAS_PROBLEM: Form("group.has_problem()"),
+    Opcode.PROBLEM: Form("group.problem()", 2),
+    Opcode.FETCH: Form("fetch<Table{i[0]}>(arguments, {}, {i[1]})", 1, False),
     Opcode.SHUFFLE: Form("op::from_lane<{i[0]}>({}, {})"),
     Opcode.WARP_VOTE: Form("warp_ballot({})"),
     Opcode.FIRST_LANE: Form("op::first_lane<{i[0]}>({})", 4),
@@ -161,6 +163,8 @@ def count_instructions(instruction: Scalar) -> float:
     _, count, is_per_word = FORMS[opcode]
     if opcode is Opcode.MULTIPLIER_FOR and dtypes.is_complex(instruction.dtype):
         count *= 3
+    if opcode in (Opcode.DIV, Opcode.REM) and instruction.dtype.kind in "iu":
+        count = count if operands[1].constant is None else 3  # The compiler multiplies.
     if opcode in _PRODUCTS and dtypes.is_complex(operands[-1].dtype):
         count *= 2
     if not is_per_word or not operands:

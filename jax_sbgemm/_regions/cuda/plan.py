@@ -56,6 +56,10 @@ class RegionPlan:
         """Long code misses the instruction cache, and needs more lanes than would be best."""
         return self.lanes > 1 and self.work.length >= LONG_CODE
 
+    @property
+    def is_teamed(self) -> bool:
+        return self.lanes > 1
+
     def compile(self, gpu: Gpu) -> None:
         compile_all([self.stub], gpu)
 
@@ -83,8 +87,9 @@ class RegionPlan:
         def axes(access: Access, first: int) -> list[int]:
             return [first] * (not access.total) + [2 + sizes.index(_row_size(access))]
 
-        accesses = [(x, 0) for x in region.inputs + region.outputs] + [(x, 1) for x in region.sums]
-        results = accesses[len(region.inputs) :]
+        accesses = [(x, 0) for x in region.operands + region.results]
+        accesses[len(accesses) - len(region.sums) :] = ((x, 1) for x in region.sums)
+        results = accesses[len(region.operands) :]
         return Launch(
             results=[
                 ArrayType(x.flat_shape((problems, parts)[axis]), x.type.dtype)
@@ -94,21 +99,21 @@ class RegionPlan:
             shared_bytes=self.shared_bytes,
             axis_of_dimension=[axis for each in accesses for axis in axes(*each)],
             item_sizes=[access.type.dtype.itemsize for access, _ in accesses],
-            fixed_extents=[0, 0, *sizes],
+            fixed_extents=[problems, 0, *sizes],
             block_extents=([0, 1] if region.sums else [teams, 0]) + [0] * len(sizes),
         )
 
     def call(
         self,
         operands: Sequence[jax.Array],
+        _: object,
         problems: int,
         gpu: Gpu,
         aliases: Sequence[tuple[int, int]],
     ) -> Sequence[jax.Array]:
-        """Returns the outputs, and then each block's part of the sums, as flat arrays."""
         flat = [
             lax.reshape(each, access.flat_shape(problems))
-            for each, access in zip(operands, self.region.inputs, strict=True)
+            for each, access in zip(operands, self.region.operands, strict=True)
         ]
         launch = self.launch(problems, gpu)._replace(aliases=aliases)
         return call_kernel(self.stub, lambda _: launch, flat, gpu)
@@ -116,7 +121,7 @@ class RegionPlan:
 
 def fixed_sizes(region: Region) -> list[int]:
     """Lists the sizes of the handler's axes, after the problems' and the sums' parts'."""
-    return sorted(set(map(_row_size, region.inputs + region.outputs + region.sums)))
+    return sorted(set(map(_row_size, region.operands + region.results)))
 
 
 def _row_size(access: Access) -> int:

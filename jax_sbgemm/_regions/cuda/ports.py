@@ -31,5 +31,22 @@ def declare_array(
     )
 
 
+def declare_places(buffer: Buffer, offset: int) -> str:
+    """They lie only in shared memory."""
+    return (
+        f"struct Places{buffer.number} {{ using Element = {dtypes.short_name(buffer.dtype)}; "
+        f"static constexpr Port port = {{.offset = {offset}, .size = {buffer.count}, "
+        f".row = {buffer.row}, .pitch = {buffer.pitch}, .stride = {buffer.stride}}}; }};"
+    )
+
+
+def declare_table(nth: int, access: Access, buffer: int) -> str:
+    element = dtypes.short_name(access.type.dtype)
+    return (
+        f"struct Table{nth} {{ using Element = {element}; "
+        f"static constexpr Port port = {{.buffer = {buffer}}}; }};"
+    )
+
+
 def _digits(digits: Sequence[Digit]) -> str:
     return f"Digits<{', '.join('Digit<{}, {}, {}>'.format(*each) for each in digits)}>"

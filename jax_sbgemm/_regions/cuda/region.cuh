@@ -76,6 +76,23 @@ INLINE T from_table(int at) {
   return op::from_bits<T>(bits[at]);
 }
 
+template <class Table, class Arguments, class Index>
+INLINE auto fetch(const Arguments& arguments, Index at, i64 offset) {
+  using T = typename Table::Element;
+  const T* table = static_cast<const T*>(arguments.buffer[Table::port.buffer].data);
+  return load_read_only(table + at + offset);
+}
+
+template <class T>
+INLINE void accumulate(T* to, T term) {
+  if constexpr (is_complex<T>) {
+    add_atomically(&to->real, term.real);
+    add_atomically(&to->imaginary, term.imaginary);
+  } else {
+    add_atomically(to, term);
+  }
+}
+
 // A block's problems, one for each team of `Lanes` threads.
 template <int Lanes, int Threads>
 struct Group {
@@ -85,6 +102,7 @@ struct Group {
   static INLINE int lane() { return thread_index() % Lanes; }
   static INLINE int team() { return thread_index() / Lanes; }
   INLINE bool has_problem() const { return first + team() < problems; }
+  INLINE u32 problem() const { return least(first + team(), problems - 1); }
 
   template <class T>
   static INLINE T* buffer(int offset, int stride) {
@@ -106,6 +124,22 @@ struct Group {
       using Chunk = Pack<typename Array::Element, Width>;
       *reinterpret_cast<Chunk*>(global) = *reinterpret_cast<Chunk*>(shared);
     });
+  }
+
+  // Neighbouring threads add neighbouring elements, so that a run takes one turn of the L2 cache.
+  template <class Array, class Places, class Arguments>
+  INLINE void scatter(const Arguments& arguments) const {
+    using T = typename Array::Element;
+    constexpr u32 size = Array::port.size, run = size / Places::port.size;
+    const T* updates = buffer<T>(Array::port.offset, 0);
+    const auto* places = buffer<typename Places::Element>(Places::port.offset, 0);
+    T* target = static_cast<T*>(arguments.buffer[Array::port.buffer].data);
+    const u32 count = least<i64>(teams, problems - first) * size;
+#pragma unroll 4
+    for (u32 at = thread_index(); at < count; at += Threads) {
+      const auto start = places[place<Places>(at / run)];
+      if (start >= 0) accumulate(target + start + at % run, updates[place<Array>(at)]);
+    }
   }
 
   template <class Array>

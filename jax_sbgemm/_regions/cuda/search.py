@@ -63,10 +63,8 @@ def _best_plan(region: Region, gpu: Gpu, problems: int) -> RegionPlan | None:
 
 
 def candidates(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> Iterator[Draft]:
-    buffers, axes = len(region.inputs + region.outputs + region.sums), 2 + len(fixed_sizes(region))
-    # The handler counts the problems in an array that has them all.
-    is_counted = any(not access.total for access in region.inputs + region.outputs)
-    if axes + buffers * (1 + axes) > _MOST_ARGUMENTS or not is_counted:
+    buffers, axes = len(region.operands + region.results), 2 + len(fixed_sizes(region))
+    if axes + buffers * (1 + axes) > _MOST_ARGUMENTS or not region.outputs + region.sums:
         return
     terms = count_terms(region.body)
     types = [each.type for op in region.body.walk() for each in op.results]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.compiler import MAY_SPILL
 from jax_sbgemm._regions.cuda.instructions import render
-from jax_sbgemm._regions.cuda.ports import declare_array
+from jax_sbgemm._regions.cuda.ports import declare_array, declare_places, declare_table
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, walk
 from jax_sbgemm._regions.scalar.opcodes import PREDICATED, WITHOUT_VALUE, Opcode
@@ -44,12 +44,17 @@ def write_stub(
     accesses = [*region.inputs, *region.outputs, *region.sums]
     buffers = [*program.inputs, *program.outputs, *program.sums]
     names = {x: f"{'In' if x in program.inputs else 'Out'}{x.number}" for x in buffers}
-    arrays = (
+    numbers_of = region.buffers()
+    arrays = [
         declare_array(names[buffer], nth, access, buffer, offsets[buffer], is_at_floor)
-        for nth, (access, buffer) in enumerate(zip(accesses, buffers, strict=True))
-    )
+        for nth, access, buffer in zip(numbers_of, accesses, buffers, strict=False)
+    ]
+    arrays += (declare_places(x, offsets[x]) for x in program.places.values())
+    tables = zip(region.tables, numbers_of[len(accesses) :], strict=True)
+    arrays += (declare_table(nth, *each) for nth, each in enumerate(tables))
     # A loop copies the slices of its stacks itself.
     whole = {buffer for access, buffer in zip(accesses, buffers, strict=True) if not access.steps}
+    whole -= program.places.keys()
     ins, outs, sums = (
         [names[each] for each in group if each in whole]
         for group in (program.inputs, program.outputs, program.sums)
@@ -65,6 +70,10 @@ def write_stub(
             "finish_loading();",
             *_statements(program.body, numbered),
             *(f"group.store<{name}>(arguments);" for name in outs),
+            *(
+                f"group.scatter<{names[updates]}, Places{places.number}>(arguments);"
+                for updates, places in program.places.items()
+            ),
         ]
     )
     if sums:
@@ -72,7 +81,9 @@ def write_stub(
         totals = "\n".join(f"Teams::store_sums<{name}>(arguments);" for name in sums)
         body = _SUMMING.format(clears=clears, body=body, totals=totals)
     parts = {"arrays": "\n".join(arrays), "pointers": "\n".join(pointers), "body": body}
-    return MAY_SPILL + _KERNEL.format(buffers=len(accesses), **parts, **numbers)
+    return MAY_SPILL + _KERNEL.format(
+        buffers=len(region.operands + region.results), **parts, **numbers
+    )
 
 
 def _statements(block: Sequence[Scalar], names: Mapping[Scalar, str]) -> Iterator[str]:

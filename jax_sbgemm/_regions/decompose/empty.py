@@ -4,7 +4,8 @@ Libraries pass those for a term that a model lacks, and `x[...]` has an index wi
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ _REDUCTIONS: dict[str, Any] = {"reduce_sum": 0, "reduce_or": 0, "reduce_prod": 1
 def without_empty_operands(equation: Any) -> Callable[..., list[jax.Array]] | None:
     """Returns a function of all its operands, which reads only those that have elements."""
     shapes = [getattr(each.aval, "shape", ()) for each in equation.invars]
+    if equation.primitive.name == "split" and _is_empty(equation.params["sizes"]):
+        return functools.partial(_sliced, **equation.params)
     if not any(map(_is_empty, shapes)) or len(equation.outvars) != 1:
         return None
     name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
@@ -44,6 +47,11 @@ def without_empty_operands(equation: Any) -> Callable[..., list[jax.Array]] | No
 
 def _is_empty(shape: Any) -> bool:
     return any(isinstance(size, int | np.integer) and not size for size in shape)
+
+
+def _sliced(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [lax.slice_in_dim(x, start, end, axis=axis) for start, end in ends]
 
 
 def _at_zero(bind: Any, x: jax.Array, indices: jax.Array, *updates: jax.Array) -> list[jax.Array]:

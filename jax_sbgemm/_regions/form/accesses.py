@@ -33,7 +33,21 @@ def access_by_strides(
     """Adds the strides, unless whole problems follow one another or all share the array."""
     if is_packed(aval, placement, extents) or all(axis is None for axis in placement):
         return access
-    return access._replace(strides=_strides(access, placement, extents, _units(aval.shape)))
+    return access._replace(strides=_strides(access, placement, extents, units(aval.shape)))
+
+
+def access_by_window(
+    access: Access,
+    placement: Placement,
+    extents: Sequence[int],
+    shape: Sequence[int],
+    window: views.Window,
+) -> Access:
+    """Returns the access to a slice, within an array of that shape."""
+    pairs = [*zip(units(shape), window, strict=True)]
+    strides = _strides(access, placement, extents, [unit * step for unit, (_, step) in pairs])
+    strides = strides._replace(start=sum(unit * first for unit, (first, _) in pairs))
+    return access._replace(strides=strides, total=math.prod(shape), is_sliced=True)
 
 
 def in_place(
@@ -57,11 +71,7 @@ def in_place(
         return access, variable
     source, window = equation.invars[0], views.window(equation)
     assert window
-    units = _units(source.aval.shape)
-    steps = [unit * step for unit, (_, step) in zip(units, window, strict=True)]
-    start = sum(unit * first for unit, (first, _) in zip(units, window, strict=True))
-    strides = _strides(access, placement, member.extents, steps)._replace(start=start)
-    sliced = access._replace(strides=strides, total=math.prod(source.aval.shape), is_sliced=True)
+    sliced = access_by_window(access, placement, member.extents, source.aval.shape, window)
     # A shorter piece would leave most of what memory delivers unused.
     is_long = access.nbytes >= _SECTOR_BYTES or 4 * count_bytes(variable) >= count_bytes(source)
     return (sliced, source) if sliced.chunk and is_long else (access, variable)
@@ -92,8 +102,8 @@ def _transposed(
     """Takes `stored` for the stack, if that pays. `order` has its axis for each of the stack's."""
     if order == sorted(order):
         return access, stored
-    step, *units = (_units(stored.aval.shape)[axis] for axis in order)
-    strides = _strides(access, member.on_chip(*stack)[1], member.extents, units)
+    step, *others = (units(stored.aval.shape)[axis] for axis in order)
+    strides = _strides(access, member.on_chip(*stack)[1], member.extents, others)
     strided = access._replace(strides=strides._replace(step=step))
     is_long = strided.chunk and access.nbytes >= _SECTOR_BYTES and not access.total
     return (strided, stored) if is_long else (access, stack[0])
@@ -110,7 +120,7 @@ def _strides(
 def _digits(extents: Sequence[int], strides: Sequence[int]) -> tuple[Digit, ...]:
     """Neighbouring axes share a digit where the one continues the other."""
     digits: list[Digit] = []
-    for unit, extent, stride in zip(_units(extents), extents, strides, strict=True):
+    for unit, extent, stride in zip(units(extents), extents, strides, strict=True):
         if stride and extent > 1:
             if digits and (digits[-1].unit, digits[-1].stride) == (extent * unit, extent * stride):
                 extent *= digits.pop().extent
@@ -118,5 +128,5 @@ def _digits(extents: Sequence[int], strides: Sequence[int]) -> tuple[Digit, ...]
     return tuple(digits)
 
 
-def _units(shape: Sequence[int]) -> list[int]:
+def units(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -5,6 +5,8 @@ can be a batch. A label that the results lack is summed over. None marks any oth
 """
 
 import math
+import os
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ Shape = tuple[int, ...]
 LONGEST_SIDE = 64
 # Of a decomposition's matrix. Up to here, a vector of them takes about what LAPACK takes for one.
 _MOST_NUMBERS_ON_A_CPU = 512
+_DETERMINISM = r"--xla_gpu_\w*determinis\w+(?!\w|=(false|0)\b)"
 
 
 class Operation(NamedTuple):
@@ -254,6 +257,14 @@ def gather(
     )
 
 
+def _may_be_atomic(scatter: Any) -> bool:
+    """Says whether stock adds with atomics, each update by itself, in a type that has them."""
+    is_wide = scatter.invars[0].aval.dtype.itemsize >= 4
+    is_plain = is_wide and not scatter.params["indices_are_sorted"]
+    is_deterministic = re.search(_DETERMINISM, os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)
+    return is_plain and platforms.planned() != "cpu" and not is_deterministic
+
+
 def scatter(
     equation: Any, *, dimension_numbers: Any, mode: Any, update_jaxpr: Any = None, **_: Any
 ) -> Operation | None:
@@ -265,5 +276,8 @@ def scatter(
     if not fits or mode.name not in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP"):
         return None
     kept, *others = _windowed(operand, updates, dimension_numbers)
-    labels = [kept, *([x if x in kept else None for x in each] for each in others), kept]
-    return Operation(name, labels, {"numbers": dimension_numbers, "clips": mode.name == "CLIP"})
+    if not (name == "scatter-add" and _may_be_atomic(equation)):
+        others = [[x if x in kept else None for x in each] for each in others]
+    return Operation(
+        name, [kept, *others, kept], {"numbers": dimension_numbers, "clips": mode.name == "CLIP"}
+    )

@@ -9,12 +9,14 @@ from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs.dataflow import Dataflow
+from jax_sbgemm._regions import constants
 from jax_sbgemm._regions.branches import with_branches
 from jax_sbgemm._regions.form.accesses import Placed
 from jax_sbgemm._regions.form.graph import Member
 from jax_sbgemm._regions.form.growth import Members
 from jax_sbgemm._regions.form.lines import Inner
 from jax_sbgemm._regions.ir import Block, Op, Placement, Var
+from jax_sbgemm._regions.lower.indexing import SCATTERS
 from jax_sbgemm._regions.ops import is_view
 
 
@@ -56,8 +58,14 @@ class Builder:
         taken = (x for x in member.operands if isinstance(x[0], core.Literal) or x[0] not in stacks)
         operands = [
             *itertools.starmap(self.value_of, taken),
-            *map(self._constant, operation.constants),
+            *map(self.constant, operation.constants),
         ]
+        is_indexed = operation.kind in ("gather", *SCATTERS)
+        if (
+            is_indexed
+            and (known := constants.value_of(operands[1], self._ops.values())) is not None
+        ):
+            operands[1] = self.constant(known)
         results = [each for each in member.results if each[0] not in stacks]
         types = [member.type_of(*each) for each in results]
         if len(results) == 1 and (same := self._forwarded(operation.kind, operands, types[0])):
@@ -77,9 +85,9 @@ class Builder:
     def value_of(self, atom: Any, placement: Placement) -> Var:
         if isinstance(atom, core.Var):
             return self.values[atom, placement]
-        return self._constant(np.asarray(atom.val).astype(atom.aval.dtype))
+        return self.constant(np.asarray(atom.val).astype(atom.aval.dtype))
 
-    def _constant(self, array: np.ndarray) -> Var:
+    def constant(self, array: np.ndarray) -> Var:
         result = ArrayType(array.shape, array.dtype)
         return self.append("constant", (), [result], content=array.tobytes())[0]
 

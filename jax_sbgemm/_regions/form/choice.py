@@ -15,8 +15,9 @@ from jax_sbgemm._regions import sharding
 from jax_sbgemm._regions.form import alternative
 from jax_sbgemm._regions.form.description import Description, describe
 from jax_sbgemm._regions.form.graph import Graph
-from jax_sbgemm._regions.form.growth import Growth, Members
+from jax_sbgemm._regions.form.growth import Growth, Members, work_of
 from jax_sbgemm._regions.ops import count_terms, is_decomposition
+from jax_sbgemm._regions.primitive import Storage, region_p
 from jax_sbgemm._regions.targets import Plan, best_plan
 
 # The estimates are rough, so only a clear speedup counts. A lone product has routes that are tuned
@@ -49,7 +50,21 @@ class Search(NamedTuple):
 def choose(graph: Graph, growth: Growth, search: Search) -> Found | None:
     chooser = _Chooser(graph, growth, search)
     is_loop = growth.stacks or graph.equations[growth.start].primitive is lax.while_p
-    return chooser.loop_with_neighbours() if is_loop else chooser.largest_part()
+    if is_loop:
+        return chooser.loop_with_neighbours()
+    return chooser.or_a_nested_part(chooser.largest_part())
+
+
+def call_of(found: Found, source: Any, processor: Processor) -> core.JaxprEqn:
+    """Returns the region's equation, in the context of `source`."""
+    _, operands, results, placements, *_ = found.description
+    params = {"plan": found.plan, "problems": found.problems, "processor": processor}
+    params |= {
+        "placements": placements,
+        "avals": tuple(x.aval for x in results),
+        "storage": Storage(),
+    }
+    return source.replace(primitive=region_p, invars=operands, outvars=results, params=params)
 
 
 class _Chooser:
@@ -77,6 +92,31 @@ class _Chooser:
                     break
                 members, speedup = self._growth.cut(members), _SPEEDUP_OF_A_PART
         return self._lone_decomposition()
+
+    def or_a_nested_part(self, found: Found | None) -> Found | None:
+        """Work along an inner axis, such as a Jacobian's tangents, may pay as problems of its own.
+
+        Such a region need not hold the start.
+        """
+        if self._search.is_split or (found and not found.plan.is_teamed):
+            return found
+        members, best = found.members if found else self._growth.members(), found
+        least = found.plan.seconds(self._problems, self._processor) if found else math.inf
+        for growth in self._growth.nested(members):
+            if not (inner := choose(self._graph, growth, self._search)):
+                continue
+            # It counts by the share of its work that the other has too.
+            share = work_of({x: it for x, it in inner.members.items() if x in members})
+            seconds = (
+                inner.plan.seconds(inner.problems, self._processor) * share / work_of(inner.members)
+            )
+            rest = {nth: each for nth, each in members.items() if nth not in inner.members}
+            if found and rest:
+                plan = self._plan(rest, least)
+                seconds += plan.seconds(self._problems, self._processor) if plan else math.inf
+            if seconds * _LEAST_SPEEDUP < least:
+                best, least = inner, seconds
+        return best
 
     def _lone_decomposition(self) -> Found | None:
         """It is taken at any price. Left to cuSOLVER, it would differ in sign from its copies."""
@@ -175,8 +215,8 @@ class _Chooser:
 
     def _described(self, members: Members) -> Description:
         if (key := tuple(members)) not in self._descriptions:
-            copies, may_slice = self._growth.copies(members), not self._search.is_split
-            self._descriptions[key] = describe(self._graph, members, copies, may_slice)
+            copies, may_address = self._growth.copies(members), not self._search.is_split
+            self._descriptions[key] = describe(self._graph, members, copies, may_address)
         return self._descriptions[key]
 
 
@@ -185,7 +225,7 @@ def _splits(description: Description, processor: Processor) -> bool:
 
     An axis that is longer than the batch may not split where the batch does.
     """
-    region, operands, results, placements = description
+    region, operands, results, placements, *_ = description
     accesses = zip(region.inputs + region.outputs, placements, strict=False)
     is_plain = all(
         not access.strides

@@ -1,6 +1,6 @@
 """Partitions a jaxpr: takes the regions that pay, one after another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -13,14 +13,16 @@ from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel
 from jax_sbgemm._jaxprs.dataflow import Place, count_bytes, without_dead_equations
 from jax_sbgemm._kernels.calibration import overheads
 from jax_sbgemm._regions.form import alternative, opening, starts, whiles
-from jax_sbgemm._regions.form.choice import Found, Search, choose
+from jax_sbgemm._regions.form.assembling import assemble
+from jax_sbgemm._regions.form.choice import Found, Search, call_of, choose
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
+from jax_sbgemm._regions.form.rolls import hoist_rolls
 from jax_sbgemm._regions.ops import PRIMITIVES, is_factorization
-from jax_sbgemm._regions.primitive import Storage, region_p
+from jax_sbgemm._regions.primitive import region_p
 from jax_sbgemm._regions.scans import estimates
 from jax_sbgemm._regions.scans.editing import is_editable
-from jax_sbgemm._regions.scans.rewrites import STAGES
+from jax_sbgemm._regions.scans.rewrites import STAGES, Stage
 from jax_sbgemm._routes.kernel import OLDEST_CAPABILITY
 
 UNPAID = "no region that holds it fits and is estimated to be faster"
@@ -68,13 +70,19 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     if place is Place.LOOP and _waits_for_launches(graph, search.processor):
         return Partition(jaxpr, {}, {})
     best = _partition(graph, search)
-    if any(map(is_editable, graph.jaxpr.eqns)):
-        with faults.costing_a_region():
-            best = _with_scans_rewritten(graph.jaxpr, best, search)
+    stages: Sequence[Stage] = STAGES if any(map(is_editable, graph.jaxpr.eqns)) else ()
+    with faults.costing_a_region():
+        if not search.is_split and hoist_rolls(graph.jaxpr) is not graph.jaxpr:
+            stages = (Stage([hoist_rolls]), *stages)
+        best = _rewritten(graph.jaxpr, best, search, stages) if stages else best
+        if best.regions and not search.is_split:
+            best = Partition(*assemble(best.jaxpr, best.regions, search), best.refusals)
     return best if best.regions else best._replace(jaxpr=jaxpr)
 
 
-def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> Partition:
+def _rewritten(
+    flat: core.Jaxpr, best: Partition, search: Search, stages: Sequence[Stage]
+) -> Partition:
     """Keeps each rewrite that saves time, costs no memory, and leaves XLA no part of a scan."""
     known = {id(each.params) for each in flat.eqns}
 
@@ -83,7 +91,7 @@ def _with_scans_rewritten(flat: core.Jaxpr, best: Partition, search: Search) -> 
 
     most_bytes = max(map(estimates.peak_bytes, (flat, best.jaxpr)))
     processor = search.processor
-    for alternatives, saves_only_traffic in STAGES:
+    for alternatives, saves_only_traffic in stages:
         if (seconds := estimates.seconds(best.jaxpr, processor)) < 2 * _LEAST_SAVING:
             break
         margin = max(_UNCERTAINTY * estimates.region_seconds(best.jaxpr, processor), _LEAST_SAVING)
@@ -116,21 +124,28 @@ def _is_work(equation: Any) -> bool:
 def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Partition:
     flat, found, refusals = graph.jaxpr, dict[int, Found](), dict[core.Var, str]()
     tried = set[int]()  # By `id`. Growing from these again would only find the same.
-    for start in [flat.eqns[nth] for nth in starts.in_order(graph)]:
-        if (nth := graph.position(start)) is None or (id(start) in tried and not is_apart(start)):
+    waiting = [flat.eqns[nth] for nth in reversed(starts.in_order(graph))]
+    while waiting:
+        if (nth := graph.position(start := waiting.pop())) is None or (
+            id(start) in tried and not is_apart(start)
+        ):
             continue
         if trial and not trial.is_new(start) and start.outvars[0] in trial.refusals:
             refusals[start.outvars[0]] = trial.refusals[start.outvars[0]]
             continue
         with faults.costing_a_region():
-            growths = [Growth.of(graph, nth, each) for each in starts.batches(graph, nth)]
+            batches = starts.batches(graph, nth)
+            growths = [Growth.of(graph, nth, each, not search.is_split) for each in batches]
             chosen = filter(None, (choose(graph, each, search) for each in growths))
             best = max(chosen, key=lambda x: x.saved_seconds, default=None)
             if best and best.plan.stub not in search.broken:
                 # It may also write what a transpose of one of its stacks would.
                 makers = (graph.defined_at[each] for each in best.description.results)
-                graph.merge({*best.members, *makers}, call := _call(best, start, search.processor))
+                graph.merge(
+                    {*best.members, *makers}, call := call_of(best, start, search.processor)
+                )
                 found[id(call.params)] = best
+                waiting.append(start)  # A nested region may have left it out.
             else:
                 tried.update(id(x.equation) for each in growths for x in each.members().values())
                 obstacles = (each.obstacles.get(nth) for each in growths)
@@ -145,16 +160,3 @@ def _waits_for_launches(step: Graph, processor: Processor) -> bool:
     calls = (step.equations[nth].primitive.name for nth in alternative.library_calls(step))
     seconds = alternative.least_seconds(step, step.positions, processor, with_fused=True)
     return seconds < overheads(processor).slowest_step and not any(map(is_factorization, calls))
-
-
-def _call(found: Found, start: Any, processor: Processor) -> core.JaxprEqn:
-    _, operands, results, placements = found.description
-    params: dict[str, Any] = {
-        "plan": found.plan,
-        "problems": found.problems,
-        "processor": processor,
-        "placements": placements,
-    }
-    params["avals"] = tuple(each.aval for each in results)
-    params["storage"] = Storage()
-    return start.replace(primitive=region_p, invars=operands, outvars=results, params=params)

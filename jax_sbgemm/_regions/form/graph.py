@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
 from jax_sbgemm._ir import ArrayType
@@ -21,6 +22,7 @@ from jax_sbgemm._regions.ops import is_factorization, is_heavy
 # In elements. Forward derivatives multiply many such real constants, and a kernel folds those.
 _LARGEST_CHEAP_FACTOR = 256
 _MOST_ELEMENTS = 2 * LONGEST_SIDE**2  # Of one problem's array.
+_MOST_STAGED_ELEMENTS = 256  # Of a shared table that each block copies, to gather from it on chip.
 _MOST_MATRICES = 4  # That a problem factors in one step. It takes them in turn.
 
 
@@ -33,21 +35,48 @@ class Member:
     batch: Sequence[Hashable]  # The operation's label for each batch axis.
     extents: Sequence[int]  # Of the batch. An axis may be longer, and each problem has a part.
     placements: dict[int, Placement]  # By the place of an array among its operands and results.
+    may_address: bool = False  # Whether a problem may reach all of an array in global memory.
 
     @classmethod
     def of(
-        cls, equation: Any, operation: Operation, batch: Sequence[Hashable], extents: Sequence[int]
+        cls,
+        equation: Any,
+        operation: Operation,
+        batch: Sequence[Hashable],
+        extents: Sequence[int],
+        may_address: bool = False,
     ) -> "Member":
         labels = enumerate(map(list, operation.labels))
         placements = {
             nth: tuple(x.index(b) if b in x else None for b in batch) for nth, x in labels
         }
-        return cls(equation, operation, batch, extents, placements)
+        return cls(equation, operation, batch, extents, placements, may_address)
+
+    @functools.cached_property
+    def addressed(self) -> core.Var | None:
+        """A gather's or a scatter-add's first operand, if that stays in global memory."""
+        kind, first = self.operation.kind, next(iter(self.equation.invars), None)
+        if not self.may_address or not isinstance(first, core.Var):
+            return None
+        if kind == "scatter-add":
+            is_it = None in self.placements[0] and None not in self.placements[2]
+        else:
+            most = _MOST_STAGED_ELEMENTS if None in self.placements[0] else _MOST_ELEMENTS
+            is_it = (
+                kind == "gather" and math.prod(self.type_of(first, self.placements[0]).shape) > most
+            )
+        return first if is_it else None
+
+    @property
+    def is_scatter(self) -> bool:
+        """Whether it adds to other problems' elements."""
+        return bool(self.addressed) and self.operation.kind != "gather"
 
     @functools.cached_property
     def operands(self) -> list[tuple[Any, Placement]]:
         """The operands that a kernel reads, with their placements."""
-        operands, skipped = enumerate(self.equation.invars), self.operation.skipped
+        operands = enumerate(self.equation.invars)
+        skipped = {0} if self.addressed else self.operation.skipped
         return [(atom, self.placements[nth]) for nth, atom in operands if nth not in skipped]
 
     @functools.cached_property
@@ -62,6 +91,8 @@ class Member:
 
     @functools.cached_property
     def is_sum(self) -> bool:
+        if self.operation.kind == "scatter-add":
+            return self.is_scatter
         has_terms = any(None not in each for _, each in self.operands)
         return self.lacks_batch and has_terms and not self.operation.body
 
@@ -79,18 +110,20 @@ class Member:
     @functools.cached_property
     def is_divided(self) -> bool:
         """Whether each problem has an equal part of its arrays, and of those in its blocks."""
-        return all(map(all, self._shapes)) and all(x.is_divided for y in self.blocks for x in y)
+        return all(map(all, self.shapes)) and all(x.is_divided for y in self.blocks for x in y)
 
     @functools.cached_property
     def is_small(self) -> bool:
-        shapes = self._shapes
+        shapes = self.shapes
         matrices = math.prod(shapes[0][:-2]) if is_factorization(self.operation.kind) else 1
         fits = max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
         return fits and all(x.is_small for block in self.blocks for x in block)
 
     @functools.cached_property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        return [self.type_of(*each).shape for each in self.operands + self.results]
+    def shapes(self) -> list[tuple[int, ...]]:
+        """One problem's, of the arrays that are on chip."""
+        arrays = self.operands + ([] if self.is_scatter else self.results)
+        return [self.type_of(*each).shape for each in arrays]
 
     def on_chip(self, atom: Any, placement: Placement) -> tuple[Any, Placement]:
         """The type and the placement of one of its arrays, or of a stack's slice."""
@@ -156,7 +189,14 @@ class Graph(Dataflow):
                 (after if nth in dependent else before).append(self.equations[nth])
         gap = call.replace(invars=[], outvars=[])  # It is dead code.
         self._operations |= {id(gap): None, id(call): None}
+        read = [x for nth in members for x in variables(self.equations[nth].invars)]
         self.splice(first, [*[gap] * (len(members) - 1), *before, call, *after])
+        # The moves that the call reads in place go too, lest another region store their operands.
+        while read:
+            at = self.defined_at.get(read.pop())
+            if at is not None and not self.consumers_of(at) and not self.equations[at].effects:
+                read += variables(self.equations[at].invars)
+                self.splice(at, [gap])
 
     def position(self, equation: core.JaxprEqn) -> int | None:
         """Returns None once it is merged into a call."""
@@ -171,12 +211,21 @@ class Graph(Dataflow):
                 self._operations[id(equation)] = operation_of(equation, self)
         return self._operations[id(equation)]
 
-    def member(self, nth: int, batch: Sequence[Hashable], extents: Sequence[int]) -> Member:
+    @functools.cached_property
+    def index_dtype(self) -> np.dtype:
+        """It numbers the elements of any of its arrays, with room for the sum of two such."""
+        arrays: Any = (*self.jaxpr.constvars, *self.jaxpr.invars, *self.defined_at)
+        sizes = (x.aval.size for x in arrays if count_bytes(x))
+        return np.dtype(np.int32 if max(sizes, default=0) < 1 << 30 else np.int64)
+
+    def member(
+        self, nth: int, batch: Sequence[Hashable], extents: Sequence[int], may_address: bool = False
+    ) -> Member:
         """Many growths reach one equation, and share what is worked out about it."""
         equation, operation = self.equations[nth], self.operation(nth)
         assert operation
-        if (key := (id(equation), *batch, *extents)) not in self._members:
-            self._members[key] = Member.of(equation, operation, batch, extents)
+        if (key := (id(equation), may_address, *batch, *extents)) not in self._members:
+            self._members[key] = Member.of(equation, operation, batch, extents, may_address)
         return self._members[key]
 
     def blocks(self, nth: int) -> list["Graph"]:

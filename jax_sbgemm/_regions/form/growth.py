@@ -14,12 +14,14 @@ from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes, variables
 from jax_sbgemm._regions.form.graph import Graph, Member, is_packed
+from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.ops import is_heavy, is_view
 
 Members = dict[int, Member]
 
 _NO_AXIS = object()  # A label that no axis has.
 _SHORTEST_REACH = 256
+_SHORTEST_INNER_AXIS, _MOST_INNER_AXES = 6, 2
 _MOST_HEAVY = 128  # With more products, solves and reductions, a region would be cut anyway.
 
 
@@ -30,10 +32,12 @@ class Growth:
     """
 
     @classmethod
-    def of(cls, graph: Graph, start: int, batch: Sequence[Hashable]) -> "Growth":
+    def of(
+        cls, graph: Graph, start: int, batch: Sequence[Hashable], may_address: bool = False
+    ) -> "Growth":
         """Looks further while the members get far, so that its time is in proportion to them."""
         for reach in (_SHORTEST_REACH << doublings for doublings in itertools.count()):
-            growth = cls(graph, start, batch, reach)
+            growth = cls(graph, start, batch, reach, may_address)
             members = growth.members()
             is_far = any(2 * abs(nth - start) > reach for nth in members)
             heavy = (
@@ -44,8 +48,31 @@ class Growth:
                 break
         return growth
 
-    def __init__(self, graph: Graph, start: int, batch: Sequence[Hashable], reach: int) -> None:
-        self._reach, self._is_clipped = reach, False
+    def nested(self, members: Members) -> Iterator["Growth"]:
+        """Yields the growths that take the longest axes of its largest product into the batch."""
+        heavy = [x for x in members if is_heavy((it := members[x].operation).kind) and not it.body]
+        nth = max(heavy, key=lambda x: max(map(math.prod, members[x].shapes)), default=None)
+        if nth is None or members[nth].is_sum:
+            return
+        member = members[nth]
+        sizes = zip(member.operation.labels[-1], member.shapes[-1], strict=True)
+        axes = [*sorted(sizes, key=lambda each: -each[1]), (None, 1)]
+        for count in range(1, min(len(axes), _MOST_INNER_AXES + 1)):
+            labels, size = [label for label, _ in axes[:count]], axes[count - 1][1]
+            is_new = None not in labels and not {*labels} & {*member.batch}
+            if (
+                is_new
+                and size >= max(_SHORTEST_INNER_AXIS, 2 * axes[count][1])
+                and axes[count][1] > 1
+            ):
+                batch = [*member.batch, *(x for x in member.operation.labels[-1] if x in labels)]
+                if math.prod(map(self._graph.sizes(nth).__getitem__, batch)) < 1 << 31:
+                    yield Growth.of(self._graph, nth, batch, self._may_address)
+
+    def __init__(
+        self, graph: Graph, start: int, batch: Sequence[Hashable], reach: int, may_address: bool
+    ) -> None:
+        self._reach, self._is_clipped, self._may_address = reach, False, may_address
         self._graph, self.start, self._rank = graph, start, len(batch)
         self._reached: Members = {}
         self._views: Members = {}  # Of arrays made outside. They stay there too, as they are free.
@@ -65,7 +92,10 @@ class Growth:
         levels = self._levels(members)
         kept = {nth for nth in members if levels[nth] == levels[self.start]}
         for nth in reversed(members):
-            if not members[nth].is_sum and kept.issuperset(self._graph.consumers_of(nth)):
+            consumers = self._graph.consumers_of(nth)
+            if kept.issuperset(consumers) and not any(
+                self._parts(members, nth, x) for x in consumers
+            ):
                 kept.add(nth)
         reason = "it is also reached through something outside"
         self.obstacles |= dict.fromkeys(members.keys() - kept, reason)
@@ -101,9 +131,7 @@ class Growth:
             is_move = is_mask or is_view(name) or name in ("pad", "tile")
             if is_move and members.keys().isdisjoint(graph.consumers_of(nth)):
                 (source, before), (result, after) = member.operands[0], member.results[0]
-                is_written = any(
-                    x not in members for y in variables([source]) for x in graph.used_at[y]
-                )
+                is_written = self._is_written(members, source)
                 scatters = is_packed(source.aval, before, self.extents) and not is_packed(
                     result.aval, after, self.extents
                 )
@@ -111,17 +139,31 @@ class Growth:
                     del members[nth]
         return members
 
+    def _is_written(self, members: Members, atom: Any) -> bool:
+        """Says whether it leaves the region, or an array of which it is a view."""
+        for _ in range(views.MOST_IN_A_ROW):
+            if not isinstance(atom, core.Var):
+                break
+            if any(x not in members for x in self._graph.used_at[atom]):
+                return True
+            maker = members.get(self._graph.defined_at.get(atom, -1))
+            atom = maker.equation.invars[0] if maker and is_view(maker.operation.kind) else None
+        return False
+
     def copies(self, members: Members) -> Members:
         """Returns the views and the constants that the members need copies of."""
-        graph, copies, waiting = self._graph, Members(), list(members)
+        defined_at, copies, waiting = self._graph.defined_at, Members(), [*members.values()]
         while waiting:
-            for nth in graph.producers_of(waiting.pop()):
-                if nth not in members and nth not in copies and (copy := self._copy_of(nth)):
+            for atom, placement in waiting.pop().operands:
+                nth = defined_at.get(atom) if isinstance(atom, core.Var) else None
+                if nth is None or nth in members or nth in copies:
+                    continue
+                if copy := self._copy_of(nth, atom, placement):
                     copies[nth] = copy
-                    waiting.append(nth)
+                    waiting.append(copy)
         return copies
 
-    def _copy_of(self, nth: int) -> Member | None:
+    def _copy_of(self, nth: int, result: core.Var, placement: Placement) -> Member | None:
         if nth in self._views:
             return self._views[nth] if self._is_read_well(self._views[nth]) else None
         if nth in self._reached or not (operation := self._graph.operation(nth)):
@@ -130,17 +172,12 @@ class Growth:
         equation = self._graph.equations[nth]
         if self._has_stack(equation) or not (is_free or self._graph.is_constant(nth)):
             return None
-        member = self._graph.member(nth, [_NO_AXIS] * self._rank, self.extents)
-        # A consumer may take one of its axes for a part of the batch.
-        placements = (
-            placement
-            for consumer in self._graph.consumers_of(nth)
-            if consumer in self._reached
-            for atom, placement in self._reached[consumer].operands
-            if any(atom is result for result in member.equation.outvars)
-        )
-        is_whole = all(axis is None for each in placements for axis in each)
-        return member if is_whole and member.is_small else None
+        labels = operation.labels[len(equation.invars) + equation.outvars.index(result)]
+        batch = [_NO_AXIS if axis is None else labels[axis] for axis in placement]
+        if None in batch or (None not in placement and self._rank):
+            return None
+        member = self._graph.member(nth, batch, self.extents)
+        return member if member.is_divided and member.is_small and not _has_table(member) else None
 
     def _has_stack(self, equation: Any) -> bool:
         """A kernel never has the whole of a stack, so it neither makes one nor derives from one."""
@@ -175,7 +212,8 @@ class Growth:
                 x in self._reached and x not in self._views for x in graph.producers_of(nth)
             )
             is_outer_view = is_view(member.operation.kind) and not inside
-            if is_outer_view or (graph.is_constant(nth) and not member.lacks_batch):
+            is_constant = graph.is_constant(nth) and not (member.lacks_batch or member.is_sum)
+            if is_outer_view or is_constant:
                 self._views[nth] = member
 
     def _neighbours(
@@ -200,18 +238,17 @@ class Growth:
             yield nth, [labels[axis] for axis in placement]
 
     def _admitted(self, nth: int, batch: Sequence[Hashable]) -> Member | None:
-        member = self._graph.member(nth, batch, self.extents)
+        member = self._graph.member(nth, batch, self.extents, self._may_address)
         can_sum = not dtypes.is_half(member.equation.outvars[0].aval.dtype)
         lacks_a_part = any(0 < at.count(None) < self._rank for _, at in member.results)
         loses_batch = lacks_a_part or (member.lacks_batch and not (member.is_sum and can_sum))
-        if None in batch or loses_batch or not member.is_divided:
+        if None in batch or (loses_batch and not member.is_scatter) or not member.is_divided:
             self.obstacles[nth] = "it mixes problems"
         elif member.operation.stacks and nth != self.start:
             self.obstacles[nth] = "it is a loop over stacked arrays"
         elif nth != self.start and self._has_stack(member.equation):
             self.obstacles[nth] = "it needs all of an array that the loop stacks"
-        elif any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands):
-            # A constant that differs from problem to problem is read from memory.
+        elif _has_table(member):
             self.obstacles[nth] = "regions do not take it"
         elif not member.is_small:
             self.obstacles[nth] = "its arrays are too large"
@@ -240,7 +277,7 @@ class Growth:
         for nth in range(min(members), max(members) + 1):
             levels[nth] = max(
                 (
-                    levels[x] + (x in members and (nth not in members or members[x].is_sum))
+                    levels[x] + (x in members and self._parts(members, x, nth))
                     for x in self._graph.predecessors(nth)
                     if x in levels
                 ),
@@ -248,10 +285,25 @@ class Growth:
             )
         return levels
 
+    def _parts(self, members: Members, producer: int, consumer: int) -> bool:
+        """Says whether a member's result has to pass through global memory, to reach the other."""
+        if consumer not in members or members[producer].is_sum:
+            return True
+        return any(x is members[consumer].addressed for x in members[producer].equation.outvars)
+
+
+def _has_table(member: Member) -> bool:
+    """A constant that differs from problem to problem is read from memory."""
+    return any(isinstance(x, core.Literal) and {*at} - {None} for x, at in member.operands)
+
+
+def work_of(members: Members) -> int:
+    return sum(map(_work, members.values())) or 1
+
 
 def _work(member: Member) -> int:
     """Counts one problem's arithmetic, as if a heavy op's arrays were square matrices."""
-    size = max(math.prod(member.type_of(*each).shape) for each in member.operands + member.results)
+    size = max(map(math.prod, member.shapes))
     kind = member.operation.kind
     return int(size**1.5) if is_heavy(kind) else 0 if is_view(kind) else size
 

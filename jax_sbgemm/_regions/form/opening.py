@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax_sbgemm._compat import jaxprs, platforms, registries, spmd, tags
+from jax_sbgemm._compat import jaxprs, platforms, registries, spmd, tags, versions
 from jax_sbgemm._ir.geometry import find_geometry
 from jax_sbgemm._jaxprs.dataflow import without_dead_equations
 from jax_sbgemm._jaxprs.dots import types
@@ -27,6 +27,7 @@ from jax_sbgemm._regions.decompose import keys
 from jax_sbgemm._regions.decompose.empty import without_empty_operands
 from jax_sbgemm._regions.decompose.unrolling import is_unrolled_by_jax, run_unrolled
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
+from jax_sbgemm._regions.form.solves import with_longer_axes_first
 
 # A region would seldom take a larger product's two gradients, which have their own kernel.
 _LONGEST_SIDE_OF_A_PAIR = 32
@@ -62,9 +63,18 @@ def _simpler(equation: Any) -> Callable[..., Any] | None:
         return lambda *operands: operands
     if equation.primitive is lax.reshape_p and (order := equation.params["dimensions"]):
         return lambda x: lax.reshape(lax.transpose(x, order), equation.outvars[0].aval.shape)
+    if equation.primitive is lax.gather_p and _narrows_its_indices(equation):
+        return lambda x, at: lax.gather_p.bind(x, at.astype(np.int32), **equation.params)
     if is_unrolled_by_jax(equation):
         return functools.partial(run_unrolled, equation)
     return keys.on_data(equation) or without_empty_operands(equation)
+
+
+def _narrows_its_indices(gather: Any) -> bool:
+    operand, indices = (each.aval for each in gather.invars)
+    is_short = all(isinstance(size, int) and size < 1 << 31 for size in operand.shape)
+    fills = versions.GATHER_WRAPS_INDICES and gather.params["mode"].name == "FILL_OR_DROP"
+    return fills and indices.dtype.itemsize > 4 and is_short
 
 
 def _traced(equation: Any, same: Callable[..., Any], operands: Sequence[Any]) -> Opened | None:
@@ -109,7 +119,7 @@ def _is_small_table(constant: Any) -> bool:
 def simplified(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Returns the inlined and simplified jaxpr in which regions are sought."""
     folded = fold(_without_copies(flatten(jaxpr)), flatten)
-    return simplify(without_dead_equations(folded), platforms.planned())
+    return simplify(without_dead_equations(with_longer_axes_first(folded)), platforms.planned())
 
 
 def simplified_for_kernel(body: core.Jaxpr) -> core.Jaxpr:

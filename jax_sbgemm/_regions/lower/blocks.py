@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._kernels.calibration import USUAL_STEPS
 from jax_sbgemm._regions.ir import Block, Op, Region, Var
+from jax_sbgemm._regions.lower import tables
 from jax_sbgemm._regions.lower.carries import Carries
 from jax_sbgemm._regions.lower.elementwise import case_of
 from jax_sbgemm._regions.lower.team import Style, Team, Value, computed, fills_buffer
@@ -38,9 +39,14 @@ def lower(region: Region, lanes: int, style: Style) -> Program:
         value = scope.values[result]
         is_ready = fills_buffer(value) and value.buffer not in (*buffers, *outputs.values())
         outputs[nth] = (value if is_ready else team.copied(value)).buffer
+    places = {}
+    for op in (each for each in stores if each.attribute("steps") is not None):
+        updates, first = (scope.values[each] for each in op.operands)
+        own = tables.places_of_runs(team, updates.shape, first, op.attribute("steps"))
+        places[outputs[op.attribute("array")]] = team.copied(own).buffer
     team.barrier()
     in_order = [outputs[nth] for nth in range(len(outputs))]
-    return optimized(Program(lanes, team.code.finish(), buffers, in_order, sums))
+    return optimized(Program(lanes, team.code.finish(), buffers, in_order, sums, places))
 
 
 class _Scope:

@@ -1,6 +1,7 @@
 """Lowers the ops whose every element depends on the same element of each operand."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -76,6 +77,8 @@ def mapped(
     result = op.type
     materialized = (x if x.shape == result.shape else team.materialized(x) for x in operands)
     whole = [x.moved(lambda table: np.broadcast_to(table, result.shape)) for x in materialized]
+    # So an address stays in registers. A while loop has its own way of keeping scalars there.
+    is_cheap |= not team.has_while and math.prod(result.shape) == 1 and result.dtype.kind in "biu"
     is_cheap &= all(each.is_cheap for each in whole)
     return computed(result, lambda at: element(*(team.read(x, at) for x in whole)), is_cheap)
 

@@ -151,6 +151,7 @@ class Program(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]
     sums: list[Buffer]  # They start as zeros, and the body adds its problem's terms.
+    places: dict[Buffer, Buffer]  # For an output that is scattered, where its runs start.
 
 
 class Code:
@@ -224,6 +225,9 @@ class Code:
         """Starts the copies. Lanes see them after `await_copies`, and then a barrier."""
         for buffer in buffers:
             self._access(Opcode.COPY_IN, buffer, (step,))
+
+    def fetch_window(self, buffer: Buffer, at: Scalar, table: int, offsets: Sequence[int]) -> None:
+        self._access(Opcode.FETCH_WINDOW, buffer, (at,), (table, *offsets))
 
     def await_copies(self) -> None:
         self._append(Opcode.AWAIT_COPIES, BOOL, ())

@@ -15,22 +15,31 @@ from jax_sbgemm._regions.scalar.opcodes import WITHOUT_VALUE, Opcode
 from jax_sbgemm._regions.scalar.semantics import SEMANTICS, convert, pivot_key
 
 
-def evaluate(program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Returns the outputs, and then each problem's term of each sum.
+def evaluate(
+    program: Program, problems: int, inputs: Sequence[np.ndarray], tables: Sequence[np.ndarray] = ()
+) -> list[np.ndarray]:
+    """Returns the outputs, then each problem's term of each sum, and then the scatters' places.
 
-    Every array has the axes (slice, problem, element). Only a loop's stack has several slices.
+    A table is flat. Other arrays have the axes (slice, problem, element), and only a loop's stack
+    has several slices.
     """
-    machine = _Machine(program, inputs)
+    machine = _Machine(program, problems, inputs, tables)
     with np.errstate(all="ignore"):
         machine.run(program.body)
-    return [*map(machine.result, program.outputs + program.sums)]
+    return [*map(machine.result, [*program.outputs, *program.sums, *program.places.values()])]
 
 
 class _Machine:
     """Each value has the axes (problem, lane)."""
 
-    def __init__(self, program: Program, inputs: Sequence[np.ndarray]) -> None:
-        self._shape = max(each.shape[1] for each in inputs), program.lanes
+    def __init__(
+        self,
+        program: Program,
+        problems: int,
+        inputs: Sequence[np.ndarray],
+        tables: Sequence[np.ndarray],
+    ) -> None:
+        self._shape, self._tables = (problems, program.lanes), tables
         self._problem, self._lane = np.indices(self._shape)
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
         self._slices: dict[Buffer, dict[int, np.ndarray]] = {}
@@ -76,6 +85,10 @@ class _Machine:
                 return True
             case Opcode.LANE_MASK | Opcode.LANE_TABLE | Opcode.LANE_FIELDS:
                 return lane_values(instruction, self._shape[1])
+            case Opcode.PROBLEM:
+                return self._problem
+            case Opcode.FETCH:
+                return self._tables[immediates[0]][operands[0] + immediates[1]]
             case Opcode.LOAD:
                 assert instruction.buffer
                 return self._contents(instruction.buffer)[

@@ -23,13 +23,16 @@ Opcode = StrEnum(
     # What differs from lane to lane, or passes between lanes.
     "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE WARP_VOTE FIRST_LANE FIND_PIVOT "
     "MMA ELEMENT "
+    # FETCH reads a table in global memory. FETCH_WINDOW copies some of its elements to a buffer.
+    "PROBLEM FETCH FETCH_WINDOW "
     # A team's buffers. COPY_IN and COPY_OUT move one step's slice of a stacked array.
     "LOAD STORE COPY_IN AWAIT_COPIES COPY_OUT BARRIER WARP_BARRIER VOTE "
     # A loop's value is its counter. It carries variables, which its block reads and assigns.
     "LOOP BREAK_UNLESS VARIABLE READ ASSIGN",
 )
 
-READS, WRITES = {Opcode.LOAD, Opcode.COPY_OUT}, {Opcode.STORE, Opcode.COPY_IN, Opcode.AWAIT_COPIES}
+READS = {Opcode.LOAD, Opcode.COPY_OUT}
+WRITES = {Opcode.STORE, Opcode.COPY_IN, Opcode.AWAIT_COPIES, Opcode.FETCH_WINDOW}
 BARRIERS = {Opcode.BARRIER, Opcode.WARP_BARRIER}
 WITHOUT_VALUE = {*WRITES, *BARRIERS, Opcode.COPY_OUT, Opcode.ASSIGN, Opcode.BREAK_UNLESS}
 # These do nothing unless their first operand is true. FMS_IF then gives its second.

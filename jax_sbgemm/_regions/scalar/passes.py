@@ -30,13 +30,14 @@ def optimized(program: Program) -> Program:
 def _needed(program: Program) -> set[Scalar]:
     """Finds what leads to the results. A store counts only if its buffer is read later."""
     instructions = [*walk(program.body)]
-    read, needed = {*program.outputs, *program.sums}, set[Scalar]()
-    writes = [each for each in instructions if each.opcode in (Opcode.ASSIGN, Opcode.STORE)]
+    read, needed = {*program.outputs, *program.sums, *program.places.values()}, set[Scalar]()
+    stores = Opcode.STORE, Opcode.FETCH_WINDOW
+    writes = [each for each in instructions if each.opcode in (Opcode.ASSIGN, *stores)]
 
     def is_read(write: Scalar) -> bool:
         if write.opcode is Opcode.ASSIGN:
             return write.operands[0] in needed
-        return write.opcode is Opcode.STORE and write.buffer in read
+        return write.opcode in stores and write.buffer in read
 
     while True:
         for each in reversed(instructions):
