@@ -42,7 +42,7 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False)
         return [[label] for label, size in pairs if size == batch and label is not None]
 
     def innermost(chooser, found):
-        growths = chooser._growth.nested(found.members if found else chooser._growth.members())
+        growths = chooser._growth.nested(found.members)
         inner = (choice.choose(chooser._graph, each, chooser._search) for each in growths)
         return next(filter(None, inner), found) if not chooser._search.is_split else found
 

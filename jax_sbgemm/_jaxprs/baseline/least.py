@@ -46,7 +46,10 @@ def fused_seconds(dataflow: Dataflow, positions: Collection[int], processor: Pro
 
     def seconds(kernel: Kernel) -> float:
         own, root = kernel_cost(kernel, processor).seconds, dataflow.equations[kernel.root]
-        if kernel.ends_at_reduction or is_scatter(root) or isinstance(processor, Cpu):
+        # No call absorbs a reduction, a scatter or a concatenation.
+        last = dataflow.producer(views.source(root.outvars[0], dataflow, _FOLDED))
+        is_joined = last and last.primitive.name == "concatenate"
+        if kernel.ends_at_reduction or is_scatter(root) or is_joined or isinstance(processor, Cpu):
             return own
         producers = (dataflow.defined_at.get(each, -1) for each in kernel.reads)
         if any(x in positions and _may_absorb(dataflow.equations[x]) for x in producers):

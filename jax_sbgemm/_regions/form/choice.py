@@ -52,7 +52,8 @@ def choose(graph: Graph, growth: Growth, search: Search) -> Found | None:
     is_loop = growth.stacks or graph.equations[growth.start].primitive is lax.while_p
     if is_loop:
         return chooser.loop_with_neighbours()
-    return chooser.or_a_nested_part(chooser.largest_part())
+    found = chooser.largest_part()
+    return found and chooser.or_a_nested_part(found)
 
 
 def call_of(found: Found, source: Any, processor: Processor) -> core.JaxprEqn:
@@ -93,28 +94,26 @@ class _Chooser:
                 members, speedup = self._growth.cut(members), _SPEEDUP_OF_A_PART
         return self._lone_decomposition()
 
-    def or_a_nested_part(self, found: Found | None) -> Found | None:
-        """Work along an inner axis, such as a Jacobian's tangents, may pay as problems of its own.
+    def or_a_nested_part(self, whole: Found) -> Found:
+        """Work along an inner axis, such as a Jacobian's tangents, may be faster as problems.
 
         Such a region need not hold the start.
         """
-        if self._search.is_split or (found and not found.plan.is_teamed):
-            return found
-        members, best = found.members if found else self._growth.members(), found
-        least = found.plan.seconds(self._problems, self._processor) if found else math.inf
+        if self._search.is_split or not whole.plan.is_teamed:
+            return whole
+        best, members, processor = whole, whole.members, self._processor
+        least = whole.plan.seconds(self._problems, processor) / _SPEEDUP_OF_A_PART
         for growth in self._growth.nested(members):
             if not (inner := choose(self._graph, growth, self._search)):
                 continue
-            # It counts by the share of its work that the other has too.
-            share = work_of({x: it for x, it in inner.members.items() if x in members})
-            seconds = (
-                inner.plan.seconds(inner.problems, self._processor) * share / work_of(inner.members)
-            )
-            rest = {nth: each for nth, each in members.items() if nth not in inner.members}
-            if found and rest:
+            # Only the work that the two have in common counts.
+            common = {nth: each for nth, each in inner.members.items() if nth in members}
+            seconds = inner.plan.seconds(inner.problems, processor)
+            seconds *= work_of(common) / work_of(inner.members)
+            if rest := {nth: each for nth, each in members.items() if nth not in common}:
                 plan = self._plan(rest, least)
-                seconds += plan.seconds(self._problems, self._processor) if plan else math.inf
-            if seconds * _LEAST_SPEEDUP < least:
+                seconds += plan.seconds(self._problems, processor) if plan else math.inf
+            if seconds < least:
                 best, least = inner, seconds
         return best
 
