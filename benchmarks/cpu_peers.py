@@ -141,6 +141,8 @@ def cases():
     yield "Kalman step", kalman, kalman_by_hand, (*model, normal(o, 1)), lambda *xs: xs
     solve, eigh = (lambda own, *xs: [own.linalg.solve(*xs)]), (lambda own, a: own.linalg.eigh(a))
     yield "3x3 solve", solve, solve_by_hand, (positive(3), normal(3, 1)), lambda *xs: xs
+    longer = [np.tile(each, (8, 1, 1)) for each in (positive(3), normal(3, 1))]
+    yield "3x3 solve, 8 times as many", solve, solve_by_hand, longer, lambda *xs: xs
     yield "3x3 eigh", eigh, eigh_by_hand, (positive(3),), lambda w, v: (w, v * w[:, None] @ v.mT)
 
 

@@ -33,7 +33,7 @@ STANDARD = [
     *("cholesky:f32:32", "cholesky:f32:64", "solve:f32:8", "solve:f32:32", "solve:f64:12"),
     *("inv:f32:3", "inv:c64:8", "slogdet:f32:16", "expm:c64:3"),
     *("lindblad:c128:16", "solve-vector:f64:53", "riccati:f32:4", "filtered:f32:4"),
-    *("conjugate-gradients:f32:8", "sinkhorn:f32:4"),
+    *("conjugate-gradients:f32:8", "sinkhorn:f32:4", "stencil:c64:3", "springs:f32:3"),
     *("gathered:f32:32", "gathered-vector:f32:8", "gathered-vector:f32:64"),
     *("gathered-gradient:f32:16", "gathered-gradient:f32:64", "ragged:f32:64", "ragged:bf16:256"),
 ]

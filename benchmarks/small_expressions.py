@@ -13,7 +13,7 @@ from jax_sbgemm._ir.dtypes import SHORT_NAMES
 MOVED_BYTES = 400_000_000
 DISTINCT_PROBLEMS = 997
 STEPS = 20
-TABLE_ROWS, DISTINCT_INDICES = 64, 1 << 22
+TABLE_ROWS, NODES, DISTINCT_INDICES = 64, 500_000, 1 << 22
 
 
 def adjoint(x):
@@ -104,12 +104,22 @@ def gathered_gradient(table, x, indices):
     return gradient(lambda table, x: gathered_vector(table, x, indices))(table, x)
 
 
+def stencil(links):
+    return links @ jnp.roll(links, -1, 0) @ adjoint(jnp.roll(links, 1000, 0))
+
+
+def springs(positions, stiffness, first, second):
+    pulls = jnp.matvec(stiffness @ stiffness.mT, positions[second] - positions[first])
+    return jax.ops.segment_sum(pulls, first, len(positions))
+
+
 def ragged(x, table):
     return lax.ragged_dot(x, table, jnp.full(len(table), len(x) // len(table)))
 
 
 # An operand's shape has n for the size, h for half of it, and t for a table's rows. + makes it
-# positive definite, and = the same for all problems. i is an index into the table.
+# positive definite, and = the same for all problems. i is an index into the table. v counts a
+# graph's nodes, and j is one of them.
 _KALMAN = "n nn+ nn nn+ hn hh+ h"
 EXPRESSIONS = {
     "sandwich": (sandwich, "nn nn nn"),
@@ -137,6 +147,8 @@ EXPRESSIONS = {
     "gathered": (lambda table, x, indices: table[indices] @ x, "tnn= n3 i"),
     "gathered-vector": (gathered_vector, "tnn= n i"),
     "gathered-gradient": (gathered_gradient, "tnn= n i"),
+    "stencil": (stencil, "nn"),
+    "springs": (springs, "vn= nn j j"),
     "ragged": (ragged, "n tnn="),
 }
 
@@ -156,9 +168,9 @@ class Case(NamedTuple):
 
 
 def distinct_operands(word, size, dtype, rng):
-    if word == "i":
-        return rng.integers(TABLE_ROWS, size=DISTINCT_INDICES, dtype=np.int32)
-    sizes = {"n": size, "h": size // 2, "t": TABLE_ROWS, "3": 3}
+    if rows := {"i": TABLE_ROWS, "j": NODES}.get(word):
+        return rng.integers(rows, size=DISTINCT_INDICES, dtype=np.int32)
+    sizes = {"n": size, "h": size // 2, "t": TABLE_ROWS, "v": NODES, "3": 3}
     shape = 1 if "=" in word else DISTINCT_PROBLEMS, *map(sizes.get, word.rstrip("+="))
     x = rng.normal(size=shape) + 1j * rng.normal(size=shape)
     x = (x if "complex" in dtype else x.real) / (2 * shape[-1] ** 0.5)

@@ -262,6 +262,26 @@ def corotated_elasticity(scale):
     return jax.vmap(forces), (edges, rest)
 
 
+def rubber_tetrahedra(scale):
+    """What Newton's method needs of a rubber mesh: the nodes' forces, and each cell's stiffness."""
+    nodes, rest = scaled(100_000, scale), jnp.eye(4, 3, -1)
+    cells = np.arange(5 * nodes)[:, None] // 5 + np.array([0, 1, 47, 2209])
+
+    def energy(displacements):
+        corners = rest + displacements
+        deformation = (corners[1:] - corners[0]).T
+        stretch = deformation.T @ deformation
+        volume = jnp.linalg.slogdet(deformation)[1]
+        return jnp.trace(stretch) + jnp.trace(jnp.linalg.inv(stretch)) + 5 * volume**2
+
+    def assemble(displacements, cells):
+        own = displacements[cells]
+        forces = jnp.zeros_like(displacements).at[cells].add(jax.vmap(jax.grad(energy))(own))
+        return forces, jax.vmap(jax.hessian(energy))(own)
+
+    return assemble, (0.05 * normal(0, nodes, 3), jnp.asarray(cells % nodes))
+
+
 PROGRAMS = {
     "robot_arm": Program(robot_arm),
     "robot_arm/grad": Program(robot_arm).gradient(),
@@ -277,4 +297,5 @@ PROGRAMS = {
     "relational_layer/grad": Program(relational_layer).gradient(),
     "surface_normals": Program(surface_normals),
     "corotated_elasticity": Program(corotated_elasticity),
+    "rubber_tetrahedra": Program(rubber_tetrahedra),
 }
