@@ -119,6 +119,55 @@ def test_gathers(name, target):
     assert any(each.tables for each in regions)
 
 
+def advected(field, at, a):
+    """Each problem walks through a table, and stops by itself."""
+
+    def step(carry):
+        at, x, count = carry
+        x = jnp.where(at % 2 == 0, jnp.tanh(field[at] @ x), x)
+        return (
+            at * 7 % ROWS,
+            lax.fori_loop(0, 2, lambda k, x: x @ field[at + k] @ field[k] / 4, x),
+            count + 1,
+        )
+
+    return jax.vmap(lambda *xs: lax.while_loop(lambda x: x[2] < x[0] % 5, step, (*xs, 0)))(at, a)
+
+
+def interpolated(field, at, a):
+    knots = jnp.cumsum(abs(field.ravel()) + 1)
+    values = jnp.sin(knots / 99)
+
+    def step(x, y):
+        return x @ y / 4 + jnp.interp(abs(x) * 99, knots, values), x
+
+    return jax.vmap(lambda a: lax.scan(step, a, jnp.stack([a, a.T, -a])))(a)
+
+
+def with_a_changing_table(field, at, a):
+    def step(_, carry):
+        return jnp.sin(carry[0]), carry[0][at] @ carry[1]
+
+    return lax.fori_loop(0, 3, step, (field, a))
+
+
+@pytest.mark.parametrize(
+    ("f", "lanes", "is_one_kernel"),
+    [
+        (advected, 1, True),
+        (advected, 4, True),
+        (interpolated, None, True),
+        (with_a_changing_table, None, False),
+    ],
+)
+def test_a_loop_gathers_from_a_table(f, lanes, is_one_kernel, target):
+    x, a = (oracle.random((n, 2, 2), "float64") for n in (10 * ROWS, BATCH))
+    regions = checked(f, x, hard_indices("int32", BATCH), a, lanes=lanes)
+    loops = [x for x in regions if any(op.blocks for op in x.body.ops)]
+    loops = [x for x in loops if any(op.kind == "product" for op in x.body.walk())]
+    assert any(each.tables for each in loops) == is_one_kernel
+
+
 def test_a_roll_of_a_product_joins_its_neighbours(target):
     def f(x):
         return (x + jnp.roll(jnp.roll(x, 1, 1).conj().mT @ x @ x, -2, 0)) @ x

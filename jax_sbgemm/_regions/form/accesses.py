@@ -11,7 +11,8 @@ from jax.extend import core
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.dataflow import count_bytes
-from jax_sbgemm._regions.form.graph import Graph, Member, is_packed
+from jax_sbgemm._regions.form.graph import Graph, is_packed
+from jax_sbgemm._regions.form.member import Member
 from jax_sbgemm._regions.ir import Access, Digit, Placement, Strides
 from jax_sbgemm._regions.ops import operation_of
 

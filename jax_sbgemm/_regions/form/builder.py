@@ -1,7 +1,7 @@
 """Translates equations into the blocks of the array IR."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from jax_sbgemm._jaxprs.dataflow import Dataflow
 from jax_sbgemm._regions import constants
 from jax_sbgemm._regions.branches import with_branches
 from jax_sbgemm._regions.form.accesses import Placed
-from jax_sbgemm._regions.form.graph import Member
 from jax_sbgemm._regions.form.growth import Members
 from jax_sbgemm._regions.form.lines import Inner
+from jax_sbgemm._regions.form.member import Member
 from jax_sbgemm._regions.ir import Block, Op, Placement, Var
 from jax_sbgemm._regions.lower.indexing import SCATTERS
 from jax_sbgemm._regions.ops import is_view
@@ -23,8 +23,11 @@ from jax_sbgemm._regions.ops import is_view
 class Builder:
     """Builds one block. `arrays` has the number of each input, and of each output."""
 
-    def __init__(self, arrays: dict[Placed, int]) -> None:
-        self.arrays, self.values = arrays, dict[Placed, Var]()
+    def __init__(
+        self, arrays: dict[Placed, int], gather: Callable[["Builder", Member], Var] | None = None
+    ) -> None:
+        """`gather` adds the ops of a gather or a slice from a table."""
+        self.arrays, self.values, self._gather = arrays, dict[Placed, Var](), gather
         self._numbers, self._ops = itertools.count(), dict[tuple, Op]()
         # Within a while loop: the flags that are known to be set for a problem that takes the step.
         self._set_flags: set[Var] | None = None
@@ -55,6 +58,9 @@ class Builder:
 
     def add(self, member: Member) -> None:
         operation, stacks = member.operation, member.operation.stacks
+        if member.tables and not operation.body and self._gather:
+            self.values[member.results[0]] = self._gather(self, member)
+            return
         taken = (x for x in member.operands if isinstance(x[0], core.Literal) or x[0] not in stacks)
         operands = [
             *itertools.starmap(self.value_of, taken),
@@ -106,7 +112,7 @@ class Builder:
     def _blocks(self, owner: Member) -> tuple[Block, ...]:
         blocks, flags = list[Block](), set[int]()
         for inner, within in zip(owner.operation.body.blocks, owner.blocks, strict=True):
-            builder = Builder(self.arrays)
+            builder = Builder(self.arrays, self._gather)
             if owner.operation.kind == "switch":
                 builder._numbers = self._numbers  # Its blocks share their owner's scope.
             arguments = builder._take_arguments(owner, inner)
@@ -129,7 +135,7 @@ class Builder:
         body, arguments = owner.operation.body, []
         if owner.operation.kind == "for":
             arguments.append(self.variable(ArrayType((), np.dtype(np.int32))))
-        taken = (x for nth, x in enumerate(inner.jaxpr.invars) if nth not in body.skipped)
+        taken = (x for nth, x in enumerate(inner.jaxpr.invars) if nth not in owner.skipped)
         for variable, outer in zip(taken, owner.operands, strict=True):
             if isinstance(outer[0], core.Var) and outer[0] in body.stacks:
                 value = self.load(self.arrays[outer], owner.type_of(*outer), arguments[0])

@@ -10,9 +10,10 @@ from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._regions.form.accesses import Placed, access_of, in_final_place, in_place
 from jax_sbgemm._regions.form.builder import Builder, with_sums_merged
-from jax_sbgemm._regions.form.graph import Graph, Member
+from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Members
-from jax_sbgemm._regions.form.tables import Tables, is_moved_along_batch
+from jax_sbgemm._regions.form.member import Member
+from jax_sbgemm._regions.form.tables import Tables, Touched, accesses_of, is_moved_along_batch
 from jax_sbgemm._regions.ir import Access, Placement, Region
 
 # Up to here, a GPU fetches an operand that several problems share. Beyond, wide copies pay.
@@ -52,8 +53,10 @@ def describe(graph: Graph, members: Members, copies: Members, may_address: bool)
     firsts = {(*read[x], x[1]): x for x in reversed(read)}
     staged = {x: it for x, it in read.items() if firsts[*it, x[1]] == x}
     numbers = {x: nth for arrays in (staged, written) for nth, x in enumerate(arrays)}
-    body = Builder({x: numbers[firsts[*it, x[1]]] for x, it in read.items()} | numbers)
-    tables = Tables(graph, body)
+    numbers |= {x: numbers[firsts[*it, x[1]]] for x, it in read.items()}
+    touched = Touched()
+    body = Builder(numbers, lambda block, member: Tables(graph, block, touched).gather(member))
+    tables = Tables(graph, body, touched)
     for each, member in needed.items():
         if each not in read:
             body.values[each] = tables.read(member, each)
@@ -62,8 +65,6 @@ def describe(graph: Graph, members: Members, copies: Members, may_address: bool)
     for member in everything:
         if member.is_scatter:
             tables.scatter(member, len(written) + scatters.index(member))
-        elif member.addressed:
-            body.values[member.results[0]] = tables.gather(member)
         else:
             body.add(member)
     for each, (access, _) in written.items():
@@ -72,7 +73,7 @@ def describe(graph: Graph, members: Members, copies: Members, may_address: bool)
     for nth, each in enumerate(sums):
         body.append("store", [body.values[each]], array=nth, adds=True)
 
-    fetched, targets = tables.accesses(), [each.equation.invars[0] for each in scatters]
+    fetched, targets = accesses_of(touched), [each.equation.invars[0] for each in scatters]
     updates = (
         Access(x.type_of(*x.operands[1]), total=targets[nth].aval.size, target=nth)
         for nth, x in enumerate(scatters)

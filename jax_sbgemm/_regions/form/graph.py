@@ -4,154 +4,22 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend import core
 
-from jax_sbgemm._ir import ArrayType
 from jax_sbgemm._jaxprs import faults, views
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes, variables
-from jax_sbgemm._regions.form.axes import LONGEST_SIDE, Operation
+from jax_sbgemm._regions.form.axes import Operation
 from jax_sbgemm._regions.form.control_flow import operation_of
+from jax_sbgemm._regions.form.member import Member
 from jax_sbgemm._regions.ir import Placement
-from jax_sbgemm._regions.ops import is_factorization, is_heavy
+from jax_sbgemm._regions.ops import is_heavy
 
 # In elements. Forward derivatives multiply many such real constants, and a kernel folds those.
 _LARGEST_CHEAP_FACTOR = 256
-_MOST_ELEMENTS = 2 * LONGEST_SIDE**2  # Of one problem's array.
-_MOST_STAGED_ELEMENTS = 256  # Of a shared table that each block copies, to gather from it on chip.
-_MOST_MATRICES = 4  # That a problem factors in one step. It takes them in turn.
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """An equation in a region."""
-
-    equation: Any
-    operation: Operation
-    batch: Sequence[Hashable]  # The operation's label for each batch axis.
-    extents: Sequence[int]  # Of the batch. An axis may be longer, and each problem has a part.
-    placements: dict[int, Placement]  # By the place of an array among its operands and results.
-    may_address: bool = False  # Whether a problem may reach all of an array in global memory.
-
-    @classmethod
-    def of(
-        cls,
-        equation: Any,
-        operation: Operation,
-        batch: Sequence[Hashable],
-        extents: Sequence[int],
-        may_address: bool = False,
-    ) -> "Member":
-        labels = enumerate(map(list, operation.labels))
-        placements = {
-            nth: tuple(x.index(b) if b in x else None for b in batch) for nth, x in labels
-        }
-        return cls(equation, operation, batch, extents, placements, may_address)
-
-    @functools.cached_property
-    def addressed(self) -> core.Var | None:
-        """A gather's or a scatter-add's first operand, if that stays in global memory."""
-        kind, first = self.operation.kind, next(iter(self.equation.invars), None)
-        if not self.may_address or not isinstance(first, core.Var):
-            return None
-        if kind == "scatter-add":
-            is_it = None in self.placements[0] and None not in self.placements[2]
-        else:
-            most = _MOST_STAGED_ELEMENTS if None in self.placements[0] else _MOST_ELEMENTS
-            is_it = (
-                kind == "gather" and math.prod(self.type_of(first, self.placements[0]).shape) > most
-            )
-        return first if is_it else None
-
-    @property
-    def is_scatter(self) -> bool:
-        """Whether it adds to other problems' elements."""
-        return bool(self.addressed) and self.operation.kind != "gather"
-
-    @functools.cached_property
-    def operands(self) -> list[tuple[Any, Placement]]:
-        """The operands that a kernel reads, with their placements."""
-        operands = enumerate(self.equation.invars)
-        skipped = {0} if self.addressed else self.operation.skipped
-        return [(atom, self.placements[nth]) for nth, atom in operands if nth not in skipped]
-
-    @functools.cached_property
-    def results(self) -> list[tuple[core.Var, Placement]]:
-        results = enumerate(self.equation.outvars, len(self.equation.invars))
-        return [(variable, self.placements[nth]) for nth, variable in results]
-
-    @functools.cached_property
-    def lacks_batch(self) -> bool:
-        """Whether it is a constant, or a sum over the batch."""
-        return all(None in placement for _, placement in self.results)
-
-    @functools.cached_property
-    def is_sum(self) -> bool:
-        if self.operation.kind == "scatter-add":
-            return self.is_scatter
-        has_terms = any(None not in each for _, each in self.operands)
-        return self.lacks_batch and has_terms and not self.operation.body
-
-    @functools.cached_property
-    def blocks(self) -> list[list["Member"]]:
-        """The equations of each of its blocks."""
-        return [
-            [
-                Member.of(x, operation, [_label_on(y, lines) for y in self.batch], self.extents)
-                for x, operation, lines in zip(it.jaxpr.eqns, it.operations, it.lines, strict=True)
-            ]
-            for it in (self.operation.body.blocks if self.operation.body else ())
-        ]
-
-    @functools.cached_property
-    def is_divided(self) -> bool:
-        """Whether each problem has an equal part of its arrays, and of those in its blocks."""
-        return all(map(all, self.shapes)) and all(x.is_divided for y in self.blocks for x in y)
-
-    @functools.cached_property
-    def is_small(self) -> bool:
-        shapes = self.shapes
-        matrices = math.prod(shapes[0][:-2]) if is_factorization(self.operation.kind) else 1
-        fits = max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
-        return fits and all(x.is_small for block in self.blocks for x in block)
-
-    @functools.cached_property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """One problem's, of the arrays that are on chip."""
-        arrays = self.operands + ([] if self.is_scatter else self.results)
-        return [self.type_of(*each).shape for each in arrays]
-
-    def on_chip(self, atom: Any, placement: Placement) -> tuple[Any, Placement]:
-        """The type and the placement of one of its arrays, or of a stack's slice."""
-        if isinstance(atom, core.Literal) or atom not in self.operation.stacks:
-            return atom.aval, placement
-        aval = ArrayType(atom.aval.shape[1:], atom.aval.dtype)
-        return aval, tuple(axis and axis - 1 for axis in placement)
-
-    def type_of(self, atom: Any, placement: Placement) -> ArrayType:
-        """Returns one problem's type of an array. A size is 0 if the batch does not divide it."""
-        aval, placement = self.on_chip(atom, placement)
-        return ArrayType(_part(aval.shape, placement, (*self.extents,)), aval.dtype)
-
-    def walk(self) -> Iterator["Member"]:
-        """Yields itself, and all that is within it."""
-        yield self
-        yield from (x for block in self.blocks for each in block for x in each.walk())
-
-
-@functools.lru_cache(maxsize=4096)
-def _part(shape: Sequence[int], placement: Placement, extents: Sequence[int]) -> tuple[int, ...]:
-    of_axes = dict(zip(placement, extents, strict=True))
-    parts = (divmod(int(size), of_axes.get(axis, 1)) for axis, size in enumerate(shape))
-    return tuple(0 if rest else size for size, rest in parts)
-
-
-def _label_on(line: Hashable, lines: dict[Hashable, int]) -> Hashable:
-    return next((label for label in lines if lines[label] == line), object())
 
 
 class Graph(Dataflow):
@@ -225,7 +93,9 @@ class Graph(Dataflow):
         equation, operation = self.equations[nth], self.operation(nth)
         assert operation
         if (key := (id(equation), may_address, *batch, *extents)) not in self._members:
-            self._members[key] = Member.of(equation, operation, batch, extents, may_address)
+            self._members[key] = Member.of(
+                equation, operation, batch, extents, may_address=may_address
+            )
         return self._members[key]
 
     def blocks(self, nth: int) -> list["Graph"]:

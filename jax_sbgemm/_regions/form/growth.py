@@ -13,7 +13,8 @@ from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes, variables
-from jax_sbgemm._regions.form.graph import Graph, Member, is_packed
+from jax_sbgemm._regions.form.graph import Graph, is_packed
+from jax_sbgemm._regions.form.member import Member
 from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.ops import is_heavy, is_view
 
@@ -289,7 +290,9 @@ class Growth:
         """Says whether a member's result has to pass through global memory, to reach the other."""
         if consumer not in members or members[producer].is_sum:
             return True
-        return any(x is members[consumer].addressed for x in members[producer].equation.outvars)
+        return not {*members[consumer].tables.values()}.isdisjoint(
+            members[producer].equation.outvars
+        )
 
 
 def _has_table(member: Member) -> bool:

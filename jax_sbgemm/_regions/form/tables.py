@@ -8,6 +8,7 @@ import collections
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +21,13 @@ from jax_sbgemm._jaxprs.baseline.fusion import is_apart
 from jax_sbgemm._jaxprs.dataflow import count_bytes, rank
 from jax_sbgemm._regions.form.accesses import Placed, units
 from jax_sbgemm._regions.form.builder import Builder
-from jax_sbgemm._regions.form.graph import Graph, Member
+from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.indices import BOOL, SCATTERED, Index, Indices
+from jax_sbgemm._regions.form.member import Member
 from jax_sbgemm._regions.ir import Access, Var
 
 Place = list[Index]  # One for each of an array's axes.
+Touched = dict[Any, dict[Var, int]]  # For each table of a region, the size of each read.
 
 _MOST_SOURCES = 4  # Of one read. It loads from each, and then selects.
 _MOVES = (*views.ALL, "dynamic_slice", "concatenate", "stack", "pad")
@@ -35,10 +38,10 @@ def is_moved_along_batch(graph: Graph, member: Member, array: Placed) -> bool:
     producer = graph.producer(array[0])
     if not producer or producer.primitive.name not in _MOVES:
         return False
-    (trial := Tables(graph, Builder({}))).read(member, array)
+    (trial := Tables(graph, Builder({}), touched := Touched())).read(member, array)
     # XLA would fuse the move with a source that it computes only for that.
-    stored = sum(count_bytes(each) for each in trial.accesses() if _is_stored(graph, each))
-    is_copied = 2 * stored >= sum(map(count_bytes, trial.accesses()))
+    stored = sum(count_bytes(each) for each in touched if _is_stored(graph, each))
+    is_copied = 2 * stored >= sum(map(count_bytes, touched))
     return trial.has_crossed and trial.sources <= _MOST_SOURCES and is_copied
 
 
@@ -51,18 +54,18 @@ def _is_stored(graph: Graph, array: core.Var) -> bool:
     return not producer or is_apart(producer) or (len(consumers) > 1 and not is_one_roll)
 
 
-class Tables:
-    def __init__(self, graph: Graph, body: Builder) -> None:
-        self._graph, self._body, self._indices = graph, body, Indices(body, graph.index_dtype)
-        self._touched = collections.defaultdict[Any, dict[Var, int]](dict)
-        self.has_crossed, self.sources = False, 0
+def accesses_of(touched: Touched) -> dict[core.Var, Access]:
+    """A type has the elements that a problem reads."""
+    return {
+        x: Access(ArrayType((sum(own.values()),), x.aval.dtype), total=x.aval.size)
+        for x, own in touched.items()
+    }
 
-    def accesses(self) -> dict[core.Var, Access]:
-        """Returns the arrays that it has read. A type has the elements that a problem reads."""
-        return {
-            x: Access(ArrayType((sum(own.values()),), x.aval.dtype), total=x.aval.size)
-            for x, own in self._touched.items()
-        }
+
+class Tables:
+    def __init__(self, graph: Graph, body: Builder, touched: Touched) -> None:
+        self._graph, self._body, self._indices = graph, body, Indices(body, graph.index_dtype)
+        self._touched, self.has_crossed, self.sources = touched, False, 0
 
     def read(self, member: Member, array: Placed) -> Var:
         result, self.sources = member.type_of(*array), 0
@@ -70,9 +73,14 @@ class Tables:
 
     def gather(self, member: Member) -> Var:
         result, operation = member.type_of(*member.results[0]), member.operation
-        place, fits = self._window(member, member.results[0])
+        if operation.kind == "gather":
+            place, fits = self._window(member, member.results[0])
+        else:
+            starts = [self._body.value_of(*each) for each in member.operands]
+            own, fits = self._own_place(member, member.results[0]), None
+            place = self._before_slice(member.equation, own, starts)
         self.sources = 0
-        found = self._read(member.equation.invars[0], place, result)
+        found = self._read(member.tables[0], place, result)
         if not (operation.constants and fits):
             return found
         return self._indices.apply(
@@ -160,7 +168,10 @@ class Tables:
             return self._body.append("broadcast_in_dim", scalar, [result], broadcast_dimensions=())[
                 0
             ]
-        flat, touched = self._flat(atom, place, len(result.shape)), self._touched[atom]
+        flat, touched = (
+            self._flat(atom, place, len(result.shape)),
+            self._touched.setdefault(atom, {}),
+        )
         (value,) = self._body.append(
             "fetch",
             [flat.variable or self._indices.constant(0)],
@@ -181,27 +192,35 @@ class Tables:
     def _before_view(self, view: Any, place: Place, ndim: int) -> Place | None:
         """Returns the same elements' place in its operand."""
         name, shape, indices = view.primitive.name, view.invars[0].aval.shape, self._indices
-        if window := views.window(view):
-            pairs = zip(place, window, strict=True)
-            return [indices.scaled(x, step).shifted(start) for x, (start, step) in pairs]
+        if name in ("slice", "dynamic_slice"):
+            sliced = zip(place, shape, view.outvars[0].aval.shape, strict=True)
+            self.has_crossed |= name != "slice" and any(x.variable and m > n for x, m, n in sliced)
+            starts = [self._fetch(x, [], ArrayType((), x.aval.dtype)) for x in view.invars[1:]]
+            return self._before_slice(view, place, starts)
         if name == "rev":
             place = list(place)
             for axis in view.params["dimensions"]:
                 self.has_crossed |= bool(place[axis].variable)
                 place[axis] = indices.scaled(place[axis], -1).shifted(shape[axis] - 1)
             return place
-        if name == "dynamic_slice":
-            place, sizes = list(place), view.outvars[0].aval.shape
-            for axis in (x for x in range(len(shape)) if sizes[x] < shape[x]):
-                self.has_crossed |= bool(place[axis].variable)
-                start = view.invars[1 + axis]
-                start = self._fetch(start, [], ArrayType((), start.aval.dtype))
-                start, _ = indices.clamped(start, shape[axis] - sizes[axis])
-                place[axis] = indices.total(place[axis], [Index((0,) * ndim, variable=start)])
-            return place
         if (axes := views.result_axes(view)) is None:
             return None
         return [place[axes[x]] if x in axes else Index((0,) * ndim) for x in range(len(shape))]
+
+    def _before_slice(self, view: Any, place: Place, starts: Sequence[Var]) -> Place:
+        """`starts` are those of a dynamic one."""
+        indices, shapes = self._indices, (x.aval.shape for x in (view.invars[0], *view.outvars))
+        if window := views.window(view):
+            pairs = zip(place, window, strict=True)
+            return [indices.scaled(x, step).shifted(start) for x, (start, step) in pairs]
+        return [
+            indices.total(
+                x, [Index((0,) * len(x.steps), variable=indices.clamped(start, m - n)[0])]
+            )
+            if m > n
+            else x
+            for x, start, m, n in zip(place, starts, *shapes, strict=True)
+        ]
 
     def _joined(self, join: Any, place: Place, result: ArrayType) -> Var | None:
         """The parts of a roll are slices of one array, and share their load."""

@@ -43,7 +43,9 @@ def rearrange(graph: Graph, place: Place, search: Search) -> core.Jaxpr | None:
 
 def _is_region(graph: Graph, nth: int, search: Search) -> bool:
     batches = starts.batches(graph, nth) if graph.operation(nth) else []
-    chosen = (choose(graph, Growth.of(graph, nth, each), search) for each in batches)
+    chosen = (
+        choose(graph, Growth.of(graph, nth, each, not search.is_split), search) for each in batches
+    )
     return any(each and each.plan.stub not in search.broken for each in chosen)
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax_sbgemm._compat import jaxprs
 from jax_sbgemm._regions.form import starts
-from jax_sbgemm._regions.form.graph import Graph, Member
+from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
+from jax_sbgemm._regions.form.member import Member
 
 
 def as_member(scan: Any) -> Member | None:
