@@ -60,7 +60,9 @@ def window(equation: Any) -> Window | None:
     steps = equation.params["strides"] or [1] * len(shape)
     if not all(isinstance(each, Integral) for each in (*shape, *starts, *steps)):
         return None
-    return [(int(start), int(step)) for start, step in zip(starts, steps, strict=True)]
+    # A step that is never taken may be of any size.
+    axes = zip(starts, steps, shape, strict=True)
+    return [(int(start), int(step) if step < size else 1) for start, step, size in axes]
 
 
 def source(atom: Any, dataflow: Dataflow, passed: Container[str]) -> Any:

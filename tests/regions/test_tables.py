@@ -232,6 +232,25 @@ def test_results_are_written_into_their_join(name, target):
         np.testing.assert_array_equal(np.signbit(ours), np.signbit(stock))
 
 
+def with_a_late_base(a):
+    first, base = jnp.concatenate([a[:2], a[5:9]]), jnp.tile(a, (2, 1, 1)) * 2
+    return base.at[3 : 9 + len(a)].set(jnp.concatenate([first, a @ a @ a]))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        with_a_late_base,
+        lambda a: jnp.stack([a[0, 0, 0], 1.0, 2.0, a[1, 0, 0]])[:, None, None] * (a[:4] @ a[:4]),
+        lambda a: functools.reduce(lambda x, _: jnp.concatenate([x, a[:1]]), range(1100), a @ a),
+        lambda a: jnp.concatenate([lax.slice_in_dim(a, 0, 5, 2**31), a[1:]]) @ a,
+    ],
+    ids=["a late base", "a stack of literals", "many joins", "a huge step"],
+)
+def test_unusual_joins(f):
+    assert checked(f, oracle.random((BATCH, 2, 2), "float64"))
+
+
 def test_an_update_does_not_overwrite_what_other_problems_read(target):
     x = oracle.random((ROWS, 2, 2), "float64")
     (region,) = checked(lambda x: x.at[1:].set(x[1:] @ x[:-1]), x)

@@ -25,6 +25,8 @@ from jax_sbgemm._regions.form.joins import Join, join_of
 from jax_sbgemm._regions.form.retargeting import Spot, may_retarget, retargeted
 from jax_sbgemm._regions.targets import best_plan
 
+_MOST_JOINS = 64  # Within one array. Further ones count as pieces.
+
 
 class _Assembly:
     """One joined array, with the joins within it. Equations are known by their positions."""
@@ -49,7 +51,11 @@ class _Assembly:
             )
             maker, readers = dataflow.defined_at.get(piece, -1), dataflow.used_at[piece]
             in_regions = [x for x in readers if self._takes(x, piece)]
-            inner = maker >= 0 and join_of(dataflow.equations[maker], dataflow)
+            inner = (
+                maker >= 0
+                and len(self.joins) < _MOST_JOINS
+                and join_of(dataflow.equations[maker], dataflow)
+            )
             if len(readers) == 1 and self._takes(maker, piece):
                 self.spots[piece] = spot
                 self.writers.add(maker)
@@ -79,7 +85,7 @@ class _Assembly:
         dataflow, base = self._dataflow, self.base
         if base and not (isinstance(base, core.Var) and dataflow.only_consumer(base)):
             return False
-        is_made_in_time = dataflow.defined_at.get(base, -1) < min(self.writers, default=0)
+        is_made_in_time = dataflow.defined_at.get(base, -1) < min(self.writers | self.joins)
         return bool(self.writers) and self.readers <= self.writers and is_made_in_time
 
 

@@ -157,7 +157,10 @@ class Tables:
         producer: Any = self._graph.producer(atom)
         if not producer or producer.primitive.name not in _MOVES:
             return None
-        is_literal = any(isinstance(x, core.Literal) and rank(x) for x in producer.invars)
+        is_literal = any(
+            isinstance(x, core.Literal) and (rank(x) or producer.primitive.name == "stack")
+            for x in producer.invars
+        )
         is_known = self._graph.operation(self._graph.defined_at[atom]) and not is_literal
         is_wasteful = producer.primitive.name == "slice" and not self._graph.slice_behind(atom)
         return producer if is_known and not is_wasteful else None
