@@ -13,7 +13,9 @@ from region_forcing import assert_close, on_cpu
 import jax_sbgemm as sb
 from benchmarks import planning
 from jax_sbgemm._kernels.calibration import H100
+from jax_sbgemm._regions.cuda import plan
 from jax_sbgemm._regions.form import finding, growth
+from jax_sbgemm._regions.scalar.code import TooLong
 from jax_sbgemm._rewrite.pipeline import plan_for
 
 
@@ -51,6 +53,22 @@ def test_what_xla_fuses_by_itself_is_no_region():
     assert regions_of(recurrence, *shapes)
     assert not regions_of(lambda a, x: recurrence(a, x, unroll=True), *shapes)
     assert not regions_of(lambda a, x: jnp.tanh(a * a + 1).sum(1) - x, *shapes)
+
+
+def test_a_draft_holds_though_a_later_one_is_too_long(monkeypatch):
+    (found,) = regions_of(recurrence, (100_000, 4, 4), (100_000, 4))
+    written, tried = plan._written, []
+
+    def only_the_first(*arguments):
+        tried.append(arguments)
+        if len(tried) > 1:
+            raise TooLong
+        return written(*arguments)
+
+    monkeypatch.setattr(plan, "_REGISTERS_THAT_FIT", 0)
+    monkeypatch.setattr(plan, "_written", only_the_first)
+    assert plan.draft(found.plan.region, 1, H100, plan.THREADS, False, 100_000).plan.lanes == 1
+    assert len(tried) == 2
 
 
 def test_each_body_is_searched_once(planned_for_gpu, monkeypatch):

@@ -19,7 +19,7 @@ from jax_sbgemm._regions.ir import Access, Region
 from jax_sbgemm._regions.lower import mma_sums
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.team import Style
-from jax_sbgemm._regions.scalar.code import Buffer, Program
+from jax_sbgemm._regions.scalar.code import Buffer, Program, TooLong
 
 THREADS = (32, 64, 128, 256)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
@@ -170,7 +170,12 @@ def draft(
     threads[1:] = (x for x in threads[1:] if problems * lanes / x > gpu.sm_count * _BUSY_SMS)
     for most_kept in _amounts_to_keep(region, lanes):
         style = Style(most_kept, is_compact, mma_sums.most_padding(gpu), prefetches)
-        program, work = _written(_without_strides(region), lanes, style)
+        try:
+            program, work = _written(_without_strides(region), lanes, style)
+        except TooLong:  # Keeping less makes longer code. The drafts so far still hold.
+            if drafts:
+                break
+            raise
         work, lives = cost.with_strides(work, region), allocation.lives_of_buffers(program)
         for count in threads:
             offsets, size = allocation.place(program, lives, count // lanes)
