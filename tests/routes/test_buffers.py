@@ -188,10 +188,10 @@ def test_values_where_a_result_could_lie_over_a_table(name, planned_for_gpu):
 @needs_compiler
 def test_an_associative_scan_is_written_in_place(gpu_compiler):
     f = sb.accelerate(functools.partial(lax.associative_scan, lambda x, y: y @ x @ y, axis=1))
-    text = gpu_compiler.compile(f, jax.ShapeDtypeStruct((1024, 1024, 4, 4), "float32"))
+    text = gpu_compiler.compile(f, jax.ShapeDtypeStruct((256, 4096, 4, 4), "float32"))
     assert sum(bool(call.overwrites) for call in compiling.calls(text)) >= 2
     assert not unsafe_calls(text)
-    assert not re.search(r"f32\[(1024,1024,4,4|16777216)\]\S* (copy|pad|broadcast)\(", text)
+    assert not re.search(r"f32\[(256,4096,4,4|16777216)\]\S* (copy|pad|broadcast)\(", text)
 
 
 @needs_compiler
