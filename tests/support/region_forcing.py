@@ -81,7 +81,7 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False)
 
 def is_for_gpu():
     """A real or an emulated one."""
-    return bool(machine.describe(jax.default_backend()).gpu)
+    return jax.default_backend() == "gpu" or bool(machine.describe("cpu").gpu)
 
 
 def held(regions):
