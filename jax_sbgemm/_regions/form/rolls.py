@@ -52,7 +52,7 @@ def _as_roll(equation: Any, dataflow: Dataflow) -> tuple[core.Var, int] | None:
     )
     if not is_own or source.aval.shape != equation.outvars[0].aval.shape:
         return None
-    whole, cut = [(0, 1)] * source.aval.ndim, parts[1].outvars[0].aval.shape[axis]
+    whole, cut = views.whole(source), parts[1].outvars[0].aval.shape[axis]
     tail = [*whole[:axis], (cut, 1), *whole[axis + 1 :]]
     return (source, -cut) if [*map(views.window, parts)] == [tail, whole] else None
 

@@ -329,7 +329,7 @@ def _gives_zero_or_nan(opcode: Opcode, operands: Sequence[Scalar]) -> bool:
 
 def bits_type(dtype: np.dtype) -> np.dtype:
     """Returns the type of a constant's immediates. A complex one has two."""
-    return np.dtype(f"u{dtype.itemsize // (1 + dtypes.is_complex(dtype))}")
+    return np.dtype(f"u{dtype.itemsize // dtypes.count_parts(dtype)}")
 
 
 def _bits(array: np.ndarray) -> tuple[int, ...]:
