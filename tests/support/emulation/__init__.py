@@ -30,11 +30,9 @@ MEMORY, RACES = "address,undefined", "thread"
 
 _ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
 _ITEM_SIZES["bool"] = 1
-# Compiling takes most of the tests' time. Checks as calls compile sooner than inline ones, and
-# ASan sees a bad pointer once it is used.
+# Compiling takes most of the tests' time. Checks as calls compile sooner than inline ones.
 _FLAGS = (
     *("-fno-sanitize-recover=all", "--param=asan-instrumentation-with-call-threshold=0"),
-    *("-fno-sanitize=null,pointer-overflow", "-fno-sanitize-address-use-after-scope"),
     *("-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables", "-fPIC", "-pipe"),
 )
 _ENTRY = (
