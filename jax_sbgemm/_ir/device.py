@@ -63,6 +63,11 @@ class Cpu:
         has = self.features.split(",").__contains__
         return 64 if has("+avx512bw") else 32 if has("+avx2") else 16
 
+    @cached_property
+    def dots_bytes(self) -> bool:
+        """Whether it has instructions for dot products of bytes, and for any shuffle of them."""
+        return {"+avx512bw", "+avx512vnni", "+avx512vbmi"} <= {*self.features.split(",")}
+
     @property
     def registers(self) -> int:
         return 16 if self.vector_bytes == 32 else 32

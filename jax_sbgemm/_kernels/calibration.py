@@ -156,7 +156,7 @@ L2_OVER_MEMORY, L2_BYTES = 1.7, 50e6  # The first is in bandwidth.
 CPU_CLOCK, CPU_CALL = 3e9, 4e-7
 CPU_ELEMENT = 5  # Cycles to move a vector of one element between an array and scratch memory.
 # XLA's products: the cycles for each matrix, and the 32-bit multiply-adds in a cycle.
-CPU_LOOP, CPU_OLDER_LOOP, CPU_LIBRARY, CPU_COMPLEX_LIBRARY = (0, 4), (0, 2), (100, 16), (350, 16)
+CPU_LOOP, CPU_OLDER_LOOP, CPU_LIBRARY, CPU_COMPLEX_LIBRARY = (8, 4), (8, 2), (100, 16), (350, 16)
 CPU_NARROW_ROW = 20  # Cycles for each row of one large product with a short sum, in an older XLA.
 LAPACK = {
     "cholesky": (4e-8, 3e-9),

@@ -73,6 +73,8 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
         of_matrix, rate = calibration.CPU_COMPLEX_LIBRARY
     elif min(m, n, k) == 1:
         of_matrix, rate = calibration.CPU_LOOP
+        if k == 1 or (m == n == 1 and dtypes.is_integer(formula.dtype)):
+            of_matrix = 0  # XLA makes it elementwise, with the batch in vectors.
     elif batch and (max(m, n, k) < 8 if loops_well else min(m, n, k) < 4):
         of_matrix, rate = calibration.CPU_LOOP if loops_well else calibration.CPU_OLDER_LOOP
     else:

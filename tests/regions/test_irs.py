@@ -106,7 +106,8 @@ def test_the_semantics_of_functions_are_xlas(dtype):
 
 
 def test_every_opcode_has_a_spelling_and_every_function_a_record():
-    assert {*Opcode} - FORMS.keys() == {Opcode.LANE_FIELDS, Opcode.FIND_PIVOT, Opcode.FETCH_WINDOW}
+    written_apart = {Opcode.LANE_FIELDS, Opcode.FIND_PIVOT, Opcode.FETCH_WINDOW}
+    assert {*Opcode} - FORMS.keys() == written_apart | {Opcode.DOT_OF_BYTES}  # That is a CPU's.
     assert FUNCTIONS.keys() <= OPS.keys() & {*Opcode}
 
 

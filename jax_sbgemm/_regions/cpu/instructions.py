@@ -100,8 +100,8 @@ def _same(x: Vector, *_: int) -> Vector:
     return x
 
 
-def _call(intrinsic: str, **flags: str) -> Callable[[Vector], Vector]:
-    return lambda x: x.call(intrinsic, **flags)
+def _call(intrinsic: str, flags: str = "") -> Callable[[Vector], Vector]:
+    return lambda x: x.call(intrinsic, flags=flags)
 
 
 def _from(module: Any, names: str) -> dict[Opcode, Any]:
@@ -151,6 +151,7 @@ ON_REALS: dict[Opcode, Callable[..., Any]] = {
     Opcode.SELECT: Vector.select,
     Opcode.FMA: lambda total, x, y: x.fma(y, total),
     Opcode.FMS: lambda total, x, y: (-x).fma(y, total),
+    Opcode.DOT_OF_BYTES: Vector.plus_dots,
     Opcode.APPROXIMATE_RECIPROCAL: lambda x: 1 / x,
     Opcode.MULTIPLIER_FOR: _multiplier_for,
     Opcode.HIGH_RECIPROCAL: _high_reciprocal,

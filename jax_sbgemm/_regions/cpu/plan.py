@@ -21,6 +21,7 @@ from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
+_BYTES = {np.dtype(np.int8), np.dtype(np.uint8)}
 _MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
 # A thread takes a part of the batch at a time. A briefer part is not worth waking one.
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
@@ -114,10 +115,17 @@ def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
         raise TooLong
     item = 8 if any(dtypes.is_double(each.dtype) for each in types) else 4
     lanes = min(1 << (largest - 1).bit_length(), cpu.vector_bytes // item)
+    style = Style(0, False, 0, vector_registers=cpu.registers)
+    products = {op.type.dtype for op in region.body.ops if op.kind == "product"}
+    arrays = {each.dtype for each in types if math.prod(each.shape) > 1}
+    if cpu.dots_bytes and products and lanes >= 4 and products | arrays <= _BYTES:
+        lanes, style = 4 * lanes, style._replace(dots_bytes=True)
     if count_terms(region.body) > _MOST_FMAS_BY_ROWS * lanes:
         raise TooLong
-    program = lower(region, lanes, Style(0, False, 0, vector_registers=cpu.registers))
-    return CpuPlan(region, 1, *by_rows.write_kernel(region, program), is_by_rows=True)
+    source, scratch_bytes, cycles = by_rows.write_kernel(region, lower(region, lanes, style))
+    # A core runs about twice as many instructions on half a vector, or less.
+    cycles /= 1 + (2 * largest * item <= cpu.vector_bytes)
+    return CpuPlan(region, 1, source, scratch_bytes, cycles, is_by_rows=True)
 
 
 def _element_bytes(program: Program) -> int:

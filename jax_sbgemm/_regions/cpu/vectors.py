@@ -153,9 +153,24 @@ class Vector:
         return self.function.emit(model.dtype, width, text)
 
     def fma(self, factor: Operand, addend: Operand) -> "Vector":
-        return (
-            self.call("fma", factor, addend) if self.dtype.kind == "f" else self * factor + addend
-        )
+        if self.dtype.kind == "f":
+            return self.call("fma", factor, addend)
+        total = self * factor + addend
+        words, rest = divmod(total.width * total.dtype.itemsize, F32.itemsize)
+        if rest or total.width == 1:
+            return total
+        # Without the fence, LLVM would put off a long sum's additions, and spill its terms.
+        fenced = total.viewed(F32, words).call("arithmetic.fence", cycles=0)
+        return fenced.viewed(total.dtype, total.width)
+
+    def plus_dots(self, x: "Vector", y: "Vector") -> "Vector":
+        """Adds the products of each four bytes to the first of them, by AVX-512's VNNI."""
+        width = max(x.width, y.width, self.width)
+        words = [each.widened(width).viewed(I32, width // 4) for each in (self, x, y)]
+        own, name = vector_type(I32, width // 4), f"@llvm.x86.avx512.vpdpbusd.{8 * width}"
+        self.function.module[name] = f"declare {own} {name}({own}, {own}, {own})"
+        text = f"call {own} {name}({', '.join(each.typed() for each in words)})"
+        return self.function.emit(I32, width // 4, text).viewed(self.dtype, width)
 
     def sqrt(self) -> "Vector":
         self.function.spend(_CYCLES_OF_A_DIVISION)
@@ -166,6 +181,10 @@ class Vector:
 
     def bits(self, kind: str = "i") -> "Vector":
         return self.cast("bitcast", integer_like(self.dtype, kind))
+
+    def viewed(self, dtype: np.dtype, width: int) -> "Vector":
+        text = f"bitcast {self.typed()} to {vector_type(dtype, width)}"
+        return self.function.emit(dtype, width, text, cycles=0)
 
     def cast(self, instruction: str, dtype: np.dtype) -> "Vector":
         if element_type(dtype) == element_type(self.dtype):
@@ -184,7 +203,9 @@ class Vector:
         text = f"icmp ne <1 x i{width}> {packed.name}, zeroinitializer"
         return self.function.emit(BOOL, 1, text)
 
-    def call(self, intrinsic: str, *others: Operand, flags: str = "") -> "Vector":
+    def call(
+        self, intrinsic: str, *others: Operand, flags: str = "", cycles: float = 1
+    ) -> "Vector":
         operands = self, *map(self.like, others)
         width = max(each.width for each in operands) or 1
         own, arguments = vector_type(self.dtype, width), [each.typed(width) for each in operands]
@@ -192,7 +213,7 @@ class Vector:
         types = ", ".join([own] * len(operands) + ["i1"] * bool(flags))
         self.function.module[name] = f"declare {own} {name}({types})"
         listed = ", ".join(arguments + [flags] * bool(flags))
-        return self.function.emit(self.dtype, width, f"call {own} {name}({listed})")
+        return self.function.emit(self.dtype, width, f"call {own} {name}({listed})", cycles)
 
     def by_c_library(self, name: str, *others: "Vector") -> "Vector":
         """Calls the function for each element in turn."""

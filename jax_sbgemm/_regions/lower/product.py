@@ -24,7 +24,9 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     groups = without(kept, rows + columns), rows, without(columns, rows)
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
-    if team.is_vector:
+    if team.dots_bytes:
+        (shares, totals), finish = tiled_sums.by_dots(team, places, a, b), team.stored
+    elif team.is_vector:
         shares, finish = team.share_out(result, is_product=True), team.stored
         totals = tiled_sums.by_rows(team, shares, a, b)
     elif team.vector_registers and tiled_sums.is_long(places, a):

@@ -116,13 +116,14 @@ class Style(NamedTuple):
     prefetches: bool = False  # Whether a scan fetches its next slices during a step.
     # A CPU's. There a team of one lane has a vector of problems, and a larger team is a vector.
     vector_registers: int = 0
+    dots_bytes: bool = False  # Whether products take four lanes for a sum, and DOT_OF_BYTES.
 
 
 class Team:
     def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
         self.lanes, self.has_while, self.code = lanes, has_while, Code()
         self._most_kept, self.is_compact, self.most_padding, self.prefetches = style[:4]
-        self.vector_registers = style.vector_registers
+        self.vector_registers, self.dots_bytes = style.vector_registers, style.dots_bytes
         self.is_vector = lanes > 1 and bool(style.vector_registers)
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)

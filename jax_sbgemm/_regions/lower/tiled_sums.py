@@ -12,6 +12,7 @@ from jax_sbgemm._regions.lower import fma_sums, shifted
 from jax_sbgemm._regions.lower.fma_sums import Factor
 from jax_sbgemm._regions.lower.team import Share, Team, Value, computed
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
+from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 _MOST_UNROLLED_FMAS = 600
 _LONGEST_UNROLLED_SUM, _TERMS_OF_A_STEP = 16, 4
@@ -54,6 +55,27 @@ def by_rows(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
         totals += fma_sums.sums(team, shares[first : first + count], a, b)
         team.barrier()  # The next tile loads its factors again.
     return [each.converted(factors[0].accumulator) for each in totals]
+
+
+def by_dots(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Share], list[Scalar]]:
+    """For a vector of bytes. It holds a square of sums, whose factors serve other squares too."""
+    (count, m, n), terms = places.shape, factors[0].terms
+    place, term = np.divmod(np.arange(team.lanes, dtype=INDEX), 4)
+    width = min(n, max(math.isqrt(team.lanes // 4), team.lanes // 4 // m))
+    height, zero = team.lanes // 4 // width, team.code.constant(0, factors[0].accumulator)
+    shares, totals = [], []
+    for nth, top, left in itertools.product(range(count), range(0, m, height), range(0, n, width)):
+        i, j, total = top + place // width, left + place % width, zero
+        at = places[nth, np.minimum(i, m - 1), np.minimum(j, n - 1)]
+        for k in (first + term for first in range(0, terms, 4)):
+            x, y = (
+                each.read(team, each.elements[at, np.minimum(k, terms - 1)]) for each in factors
+            )
+            x = team.per_lane(k < terms).select(x, zero)
+            total = team.code.apply(Opcode.DOT_OF_BYTES, zero.dtype, total, x, y)
+        shares.append(Share(at, (i < min(m, top + height)) & (j < n) & (term == 0)))
+        totals.append(total)
+    return shares, totals
 
 
 def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Factor) -> Value:
@@ -100,8 +122,8 @@ def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Fa
 
 
 def _tile(team: Team, factor: Factor) -> tuple[int, int]:
-    """Its sums take half of the registers."""
-    sums = team.vector_registers // (4 if dtypes.is_complex(factor.accumulator) else 2)
+    """Its sums take half of the registers. An integer sum counts twice, for its next term."""
+    sums = team.vector_registers // (2 if factor.accumulator.kind == "f" else 4)
     return (height := 4 if sums >= 16 else 2), sums // height
 
 

@@ -23,6 +23,8 @@ Opcode = StrEnum(
     # What differs from lane to lane, or passes between lanes.
     "LANE_MASK LANE_TABLE LANE_FIELDS HAS_PROBLEM SHUFFLE WARP_VOTE FIRST_LANE FIND_PIVOT "
     "MMA ELEMENT "
+    # An FMA of bytes that sums each four lanes' products into the first. Only a CPU has it.
+    "DOT_OF_BYTES "
     # FETCH reads a table in global memory. FETCH_WINDOW copies some of its elements to a buffer.
     "PROBLEM FETCH FETCH_WINDOW "
     # A team's buffers. COPY_IN and COPY_OUT move one step's slice of a stacked array.
