@@ -52,6 +52,7 @@ def test_no_races(variant, native, emulator, monkeypatch):
     [
         (emulation.RACES, "synchronize_block()", "data race"),
         (emulation.MEMORY, "shared_memory() (shared_memory() + 128)", "heap-buffer-overflow"),
+        (emulation.MEMORY, "shared_memory() (1 << plan::threads ? shared_memory() : 0)", "ILL"),
     ],
 )
 def test_the_sanitizers_see_a_fault(sanitizer, fault, report, native, emulator, monkeypatch, capfd):

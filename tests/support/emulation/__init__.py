@@ -30,16 +30,19 @@ MEMORY, RACES = "address,undefined", "thread"
 
 _ITEM_SIZES = {short: jnp.dtype(name).itemsize for name, short in SHORT_NAMES.items()}
 _ITEM_SIZES["bool"] = 1
-# Compiling takes most of the tests' time. Checks as calls compile sooner than inline ones.
+# Compiling takes most of the tests' time. Checks as calls compile sooner than inline ones, and
+# UBSan's as traps. ASan then names the function. Without the last flag, UBSan says what it found.
 _FLAGS = (
     *("-fno-sanitize-recover=all", "--param=asan-instrumentation-with-call-threshold=0"),
     *("-fno-exceptions", "-fno-rtti", "-fno-asynchronous-unwind-tables", "-fPIC", "-pipe"),
+    "-fsanitize-undefined-trap-on-error",
 )
 _ENTRY = (
     'extern "C" void run_kernel(const void* at) { sbgemm(*static_cast<const Arguments*>(at)); }'
 )
 # Sanitizers need a fixed address space on recent kernels. A stuck barrier ends in the timeout.
-_RUN = "ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=atexit_sleep_ms=0 timeout 300 setarch -R"
+_OPTIONS = "ASAN_OPTIONS=detect_leaks=0:handle_sigill=1 TSAN_OPTIONS=atexit_sleep_ms=0"
+_RUN = f"{_OPTIONS} timeout 300 setarch -R"
 
 
 def compile_host(*arguments, text=None):
