@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 
-from jax_sbgemm._compat import tags
+from jax_sbgemm._compat import determinism, tags
 from jax_sbgemm._jaxprs.dataflow import Place
 from jax_sbgemm._jaxprs.faults import warn_of_failure
 from jax_sbgemm._rewrite.rerouting import Rerouter
@@ -39,6 +39,7 @@ _lowering: ContextVar[_Lowering | None] = ContextVar("lowering", default=None)
 def install() -> str:
     """Has jaxprs rewritten from now on. Returns why that cannot be, or nothing."""
     try:
+        determinism.watch_compiler_options()
         tags.wrap_lowering(_rewritten)
     except (ImportError, AttributeError, TypeError) as error:
         return str(error)

@@ -331,6 +331,16 @@ def test_atomics_are_only_where_stock_has_them(flags, dtype, options, is_atomic,
     assert ("scatter-add" not in left_to_xla(f, *arguments)) == is_atomic
 
 
+def test_a_jit_that_asks_for_determinism_keeps_xlas_scatter(planned_for_gpu):
+    """One function is lowered each way in turn, so that JAX's caches could mix them up."""
+    shapes = [((ROWS, 3), "float32"), ((BATCH, 3, 1), "int32"), ((BATCH, 3, 3), "float32")]
+    f, arguments = sb.accelerate(scattered), [jax.ShapeDtypeStruct(*x) for x in shapes]
+    for is_asked in False, True, False:
+        jitted = jax.jit(f, compiler_options={"xla_gpu_deterministic_ops": is_asked})
+        with forced():
+            assert ("stablehlo.scatter" in jitted.lower(*arguments).as_text()) == is_asked
+
+
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_arrays_past_2_to_the_31_elements():

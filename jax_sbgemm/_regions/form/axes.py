@@ -5,14 +5,12 @@ can be a batch. A label that the results lack is summed over. None marks any oth
 """
 
 import math
-import os
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._compat import platforms
+from jax_sbgemm._compat import determinism, platforms
 from jax_sbgemm._ir import ArrayType, Formula, dtypes, precision
 from jax_sbgemm._jaxprs.dots import formula_of, types
 from jax_sbgemm._regions.decompose.expansion import expansion
@@ -28,7 +26,6 @@ Shape = tuple[int, ...]
 LONGEST_SIDE = 64
 # Of a decomposition's matrix. Up to here, a vector of them takes about what LAPACK takes for one.
 _MOST_NUMBERS_ON_A_CPU = 512
-_DETERMINISM = r"--xla_gpu_\w*determinis\w+(?!\w|=(false|0)\b)"
 
 
 class Operation(NamedTuple):
@@ -261,8 +258,7 @@ def _may_be_atomic(scatter: Any) -> bool:
     """Says whether stock adds with atomics, each update by itself, in a type that has them."""
     is_wide = scatter.invars[0].aval.dtype.itemsize >= 4
     is_plain = is_wide and not scatter.params["indices_are_sorted"]
-    is_deterministic = re.search(_DETERMINISM, os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)
-    return is_plain and platforms.planned() != "cpu" and not is_deterministic
+    return is_plain and platforms.planned() != "cpu" and not determinism.is_asked_for()
 
 
 def scatter(

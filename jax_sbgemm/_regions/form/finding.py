@@ -17,6 +17,7 @@ from jax_sbgemm._regions.form.assembling import assemble
 from jax_sbgemm._regions.form.choice import Found, Search, call_of, choose
 from jax_sbgemm._regions.form.graph import Graph
 from jax_sbgemm._regions.form.growth import Growth
+from jax_sbgemm._regions.form.narrowing import narrow
 from jax_sbgemm._regions.form.rolls import hoist_rolls
 from jax_sbgemm._regions.ops import PRIMITIVES, is_factorization
 from jax_sbgemm._regions.primitive import region_p
@@ -72,9 +73,9 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     best = _partition(graph, search)
     stages: Sequence[Stage] = STAGES if any(map(is_editable, graph.jaxpr.eqns)) else ()
     with faults.costing_a_region():
-        if not search.is_split and hoist_rolls(graph.jaxpr) is not graph.jaxpr:
-            stages = (Stage([hoist_rolls]), *stages)
-        best = _rewritten(graph.jaxpr, best, search, stages) if stages else best
+        if not search.is_split:
+            stages = (Stage([narrow], suits_xla=True), Stage([hoist_rolls]), *stages)
+        best = _rewritten(graph.jaxpr, best, search, stages)
         if best.regions and not search.is_split:
             best = Partition(*assemble(best.jaxpr, best.regions, search), best.refusals)
     return best if best.regions else best._replace(jaxpr=jaxpr)
@@ -89,28 +90,29 @@ def _rewritten(
     def is_new_work(equation: Any) -> bool:
         return id(equation.params) not in known and _is_work(equation)
 
-    most_bytes = max(map(estimates.peak_bytes, (flat, best.jaxpr)))
-    processor = search.processor
-    for alternatives, saves_only_traffic in stages:
+    processor, originals = search.processor, (flat, best.jaxpr)
+    for alternatives, saves_only_traffic, suits_xla in stages:
+        if not (rewritten := [new for each in alternatives if (new := each(flat)) is not flat]):
+            continue
         if (seconds := estimates.seconds(best.jaxpr, processor)) < 2 * _LEAST_SAVING:
             break
         margin = max(_UNCERTAINTY * estimates.region_seconds(best.jaxpr, processor), _LEAST_SAVING)
         old, wanted = flat, seconds - margin
-        for rewrite in alternatives:
-            if (new := rewrite(old)) is old:
-                continue
-            new = opening.simplified(new)
+        for new in map(opening.simplified, rewritten):
             if (
                 saves_only_traffic
                 and seconds - estimates.saved_traffic(old, new, processor) > wanted
             ):
                 continue
-            partition = _partition(Graph(new), search, _Trial(is_new_work, best.refusals))
-            if any(map(is_new_work, partition.jaxpr.eqns)):
+            trial = None if suits_xla else _Trial(is_new_work, best.refusals)
+            partition = _partition(Graph(new), search, trial)
+            if trial and any(map(is_new_work, partition.jaxpr.eqns)):
                 continue
             own = estimates.seconds(partition.jaxpr, processor)
+            most_bytes = max(map(estimates.peak_bytes, originals))
             if own < wanted and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
                 flat, best, wanted = new, partition, own
+                known |= {id(each.params) for each in flat.eqns if suits_xla}
     return best
 
 

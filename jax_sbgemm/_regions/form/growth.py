@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
-from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
+from jax_sbgemm._jaxprs.baseline.kernels import ends_kernel, is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes, variables
 from jax_sbgemm._regions.form.graph import Graph, is_packed
 from jax_sbgemm._regions.form.member import Member
@@ -104,7 +104,9 @@ class Growth:
 
     def cut(self, members: Members, by_work: bool = False) -> Members:
         weights = [_work(each) if by_work else 1 for each in members.values()]
-        part = self._trimmed(_first_part(self._graph, members, self.start, weights))
+        part = self._trimmed(
+            self._without_strays(_first_part(self._graph, members, self.start, weights))
+        )
         self.leave_out(members.keys() - part)
         return part
 
@@ -119,6 +121,16 @@ class Growth:
         }
         stopped = sorted(x for x in beside if x not in members and x in self.obstacles)
         return [(graph.equations[nth], self.obstacles[nth]) for nth in stopped]
+
+    def _without_strays(self, members: Members) -> Members:
+        """Drops the elementwise work that was joined to the rest only by what has been cut off."""
+        graph, kept = self._graph, set[int]()
+        waiting = [x for x in members if x == self.start or ends_kernel(members[x].equation)]
+        while waiting:
+            if (nth := waiting.pop()) in members and nth not in kept:
+                kept.add(nth)
+                waiting += graph.producers_of(nth) + graph.consumers_of(nth)
+        return {nth: each for nth, each in members.items() if nth in kept}
 
     def _trimmed(self, members: Members) -> Members:
         """Drops trailing shape operations that would enlarge the output, or scatter it.
