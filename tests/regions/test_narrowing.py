@@ -50,7 +50,7 @@ def test_random_programs_keep_their_values():
     assert narrowed > 20
 
 
-@pytest.mark.parametrize(("rows", "written"), [(1, 1), (3, 3), (7, 8)])
+@pytest.mark.parametrize(("rows", "written"), [(2, 2), (4, 4), (7, 8)])
 def test_a_region_writes_only_the_rows_that_are_read(rows, written):
     def f(a):
         b = a @ a @ a
