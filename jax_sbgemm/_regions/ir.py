@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from jax_sbgemm._ir import ArrayType
 
 CHUNK_BYTES = 16  # What one instruction moves at most.
+_SHORTEST_ROW_BYTES = 64
 CONTROL_FLOW = ("for", "while", "switch")
 
 # For each batch axis of a region, the axis of an array that it is. None if the array lacks it.
@@ -121,11 +122,18 @@ class Access(NamedTuple):
     @property
     def chunk(self) -> int:
         """The elements of a strided array that one aligned copy can move, or 0 if scattered."""
-        if not self.strides or any(x.stride != x.unit for x in self.strides.element):
+        if not self.strides:
             return 0
-        problem, _, start, step = self.strides
+        (problem, element, start, step), item = self.strides, self.type.dtype.itemsize
         starts = start, step, *(each.stride for each in problem)
-        return math.gcd(CHUNK_BYTES // self.type.dtype.itemsize, self.size, self.total, *starts)
+        chunk = math.gcd(CHUNK_BYTES // item, self.size, self.total, *starts)
+        if all(each.stride == each.unit for each in element):
+            return chunk
+        # Long rows will do too, such as those of one of a layer's heads.
+        *outer, row = element
+        chunk = math.gcd(chunk, row.extent, *(each.stride for each in outer))
+        is_long = row.stride == row.unit == 1 and row.extent * item >= _SHORTEST_ROW_BYTES
+        return chunk if is_long and chunk * item == CHUNK_BYTES else 0
 
     def flat_shape(self, rows: int) -> tuple[int, ...]:
         """A handler sees a row for each problem, or a flat array if a batch axis is lacking."""

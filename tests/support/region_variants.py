@@ -113,6 +113,16 @@ def assembled(a, shared, strided, at):
     return [jnp.concatenate([b @ a[1:], a[:1], b @ shared])]
 
 
+def tensor_cores(a, shared, strided, at):
+    """Small whole numbers, so that bf16 and TF32 are exact."""
+    x = jnp.sign(a).astype("bfloat16")
+    scores = x @ x.mT
+    weights = jnp.maximum(scores - scores.max(-1, keepdims=True) + len(shared), 0) > 0
+    weights = weights.astype(x.dtype)
+    mixed = (weights @ x - weights.sum(-1, keepdims=True)).astype(a.dtype)
+    return [jnp.matmul(mixed @ jnp.sign(a), shared, precision="highest") / 4096, mixed.max(1)]
+
+
 class RegionVariant(NamedTuple):
     dtype: str
     size: int
@@ -171,4 +181,5 @@ REGION_VARIANTS = [
     RegionVariant("float64", 8, 4, 35, decompositions),
     RegionVariant("float32", 17, 8, 19, large_eigh),
     RegionVariant("float32", 18, 8, 51, large_svd),
+    RegionVariant("float32", 37, 128, 3, tensor_cores),
 ]

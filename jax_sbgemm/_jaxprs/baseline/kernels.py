@@ -143,7 +143,7 @@ class _Walk:
         return value.are_rows_reduced and any(x.reads.keys() == value.reads.keys() for x in others)
 
     def _store(self, variable: core.Var, ends_at_reduction: bool) -> Kernel:
-        level, reads, written, *_ = self._values[variable]
+        level, reads, written, _, are_rows_reduced = self._values[variable]
         # Views of one reduction share its array.
         array = views.source(variable, self._dataflow, views.WHOLE if ends_at_reduction else ())
         written *= array not in self._written
@@ -154,7 +154,13 @@ class _Walk:
         before |= fresh
         self._values[variable] = _Value(level + 1, {array: count_bytes(variable)})
         root = self._dataflow.defined_at[variable]
-        return Kernel(root, nbytes, launches, reads, ends_at_reduction)
+        return Kernel(
+            root,
+            nbytes,
+            launches,
+            reads,
+            ends_at_reduction or (are_rows_reduced and self._fuses_rows),
+        )
 
 
 def _is_broadcast(operand: core.Var, equation: Any) -> bool:

@@ -16,6 +16,11 @@ _FEWEST_REGISTERS, MOST_REGISTERS = 64, 255
 _RESERVED_SHARED_BYTES = 1024  # For each block.
 
 
+def mma_shape(item_bytes: int) -> tuple[int, int, int]:
+    """The m, n and k of a warp's product on the tensor cores: see `mma` in ptx.cuh."""
+    return 16, 8, 32 // min(item_bytes, 4)
+
+
 def occupancy(threads: int, registers: int, shared_bytes: int, gpu: Gpu) -> int:
     """How many such blocks an SM holds at once, which may be 0."""
     needed = max(registers, _FEWEST_REGISTERS)

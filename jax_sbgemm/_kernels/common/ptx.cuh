@@ -158,6 +158,28 @@ INLINE f64 approximate_rsqrt(f64 x) {
   return x;
 }
 
+// To 2 ulps, over the whole range.
+INLINE f32 approximate_quotient(f32 x, f32 y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE f32 approximate_exp2(f32 x) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Both count -0 as less than +0.
+INLINE f32 maximum_or_nan(f32 x, f32 y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE f32 minimum_or_nan(f32 x, f32 y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // Byte i of the result is byte (selector >> 4i) & 7 of high:low.
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __byte_perm(low, high, selector);
@@ -175,11 +197,14 @@ INLINE f16 round_to_f16(f32 x) {
   return narrow;
 }
 
-INLINE bf16 round_to_bf16(f32 x) {
-  bf16 narrow;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return narrow;
+INLINE u32 round_to_bf16s(f32 low, f32 high) {
+  u32 both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
 }
+
+// The instruction for two is four times as fast as that for one.
+INLINE bf16 round_to_bf16(f32 x) { return {static_cast<u16>(round_to_bf16s(x, 0))}; }
 
 INLINE u32 round_to_tf32(u32 bits) {
   u32 rounded;

@@ -2,6 +2,7 @@
 
 from jax_sbgemm._ir import Formula, Gpu, dtypes
 from jax_sbgemm._kernels.calibration import H100
+from jax_sbgemm._kernels.common.hardware import mma_shape
 from jax_sbgemm._kernels.common.layout import Layout
 from jax_sbgemm._kernels.engines.engine import ThreadLayout
 from jax_sbgemm._kernels.engines.warp_tile import WarpTile
@@ -19,7 +20,7 @@ class DoubleEngine(WarpTile):
 
     @staticmethod
     def k_layouts(k: int, item_bytes: int) -> list[ThreadLayout]:
-        return [ThreadLayout(4, 2, 1)]
+        return [ThreadLayout(4, mma_shape(8)[2] // 4, 1)]
 
     def allows_k_run(self, run: int, a: Layout) -> bool:
         return a.vector <= 2 or run == 1

@@ -1,6 +1,7 @@
 """f16, bf16 and permitted TF32 on the tensor cores."""
 
 from jax_sbgemm._ir import Formula, Gpu, dtypes, precision
+from jax_sbgemm._kernels.common.hardware import mma_shape
 from jax_sbgemm._kernels.common.layout import Layout
 from jax_sbgemm._kernels.engines.engine import ThreadLayout
 from jax_sbgemm._kernels.engines.warp_tile import WarpTile, mma_slowdown
@@ -17,7 +18,8 @@ class FloatEngine(WarpTile):
 
     @staticmethod
     def k_layouts(k: int, item_bytes: int) -> list[ThreadLayout]:
-        return [ThreadLayout(4, 8 // item_bytes, 4 // item_bytes)]
+        *_, step = mma_shape(item_bytes)
+        return [ThreadLayout(4, step // 4, step // 8)]
 
     def allows_k_run(self, run: int, a: Layout) -> bool:
         """A's registers go in row by row, so a longer vector would need moving apart."""

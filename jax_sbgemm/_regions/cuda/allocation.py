@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax_sbgemm._ir import round_up
+from jax_sbgemm._ir import dtypes, round_up
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._regions.ir import CHUNK_BYTES
 from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, count_words, walk
@@ -76,14 +76,19 @@ def most_alive(body: Sequence[Scalar]) -> int:
                 events.append((None, [x for x in older if x.opcode is not Opcode.VARIABLE]))
 
     follow(body)
-    alive, words, most = set[Scalar](), 0, 0
+    alive, words, most = set[Scalar](), 0.0, 0.0
     for defined, used in reversed(events):
         if defined in alive:
             alive.remove(defined)
-            words -= count_words(defined.dtype)
+            words -= _registers(defined)
         for each in used:
             if each not in alive and each in from_memory:
                 alive.add(each)
-                words += count_words(each.dtype)
+                words += _registers(each)
         most = max(most, words)
-    return most
+    return math.ceil(most)
+
+
+def _registers(scalar: Scalar) -> float:
+    """The compiler packs about half of the 16-bit floats in pairs."""
+    return 0.75 if dtypes.is_half(scalar.dtype) else count_words(scalar.dtype)

@@ -63,6 +63,8 @@ def count_work(region: Region, program: Program) -> Work:
     length = 0.0
     for each in walk(program.body):
         unit = _UNITS.get(each.opcode) or ("double" if dtypes.is_double(each.dtype) else "single")
+        if unit == "mma" and not dtypes.is_double(each.dtype.base):
+            unit = "single"
         instructions = count_instructions(each) / (2 if unit == "double" else 1)
         counts[unit] += instructions * each.repeats
         length += instructions

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.scalar.code import Scalar, count_words
@@ -85,6 +87,9 @@ FORMS = {
     Opcode.FMS_IF: Form("op::minus_product({1}, {2}, {3})"),
     Opcode.APPROXIMATE_RECIPROCAL: Form("approximate_reciprocal({})"),
     Opcode.APPROXIMATE_RSQRT: Form("approximate_rsqrt({})"),
+    Opcode.APPROXIMATE_DIV: Form("approximate_quotient({}, {})", 3),
+    Opcode.APPROXIMATE_EXP: Form("approximate_exp2({} * 1.442695041f)", 5),
+    Opcode.NEAREST_BF16: Form("bit_cast<f32>(round_to_bf16s(0, {}))"),
     Opcode.MULTIPLIER_FOR: Form("op::multiplier_for({})", 4, False),
     Opcode.HIGH_RECIPROCAL: Form("op::high_reciprocal({})", 2),
     Opcode.LOW_RECIPROCAL: Form("op::low_reciprocal({}, {})", 5),
@@ -101,7 +106,7 @@ FORMS = {
     Opcode.SORTS_BEFORE: Form("op::sorts_before({}, {}, {})", 3, False),
     Opcode.PIVOT_KEY: Form("op::pivot_key({}, {}, {}, {i[0]})", 6, False),
     Opcode.PIVOT_WINS: Form("{0} > {1} || ({0} == {1} && {2} < {3})", 4, False),
-    Opcode.LANE_MASK: Form("is_among(lane, {i[0]:#x}u)", 2),
+    Opcode.LANE_MASK: Form("is_among<{bits}>(lane)", 2),
     Opcode.LANE_TABLE: Form("look_up<{numbers}>(lane)", 3),
     Opcode.HAS_PROBLEM: Form("group.has_problem()"),
     Opcode.PROBLEM: Form("group.problem()", 2),
@@ -109,7 +114,7 @@ FORMS = {
     Opcode.SHUFFLE: Form("op::from_lane<{i[0]}>({}, {})"),
     Opcode.WARP_VOTE: Form("warp_ballot({})"),
     Opcode.FIRST_LANE: Form("op::first_lane<{i[0]}>({})", 4),
-    Opcode.MMA: Form(f"op::mma({', '.join(['{}'] * 10)})", 1, False),
+    Opcode.MMA: Form("op::mma({all})", 1, False),
     Opcode.ELEMENT: Form("{}.element[{i[0]}]", 0),
     # Accesses are counted apart, as the compiler merges them: see bank_conflicts.py.
     Opcode.LOAD: Form("b{b}[{} + {i[0]}]", 0),
@@ -126,6 +131,7 @@ FORMS = {
     Opcode.READ: Form("{}", 0),
     Opcode.ASSIGN: Form("{} = {}", 0),
 }
+_INSTRUCTIONS_OF_AN_MMA = 4  # With the packing or the rounding of its factors.
 _PRODUCTS = {Opcode.MUL, Opcode.FMA, Opcode.FMS, Opcode.FMS_IF}
 
 
@@ -143,6 +149,7 @@ def render(instruction: Scalar, operands: list[str]) -> str:
     return FORMS[opcode].text.format(
         *operands,
         i=immediates,
+        all=", ".join(operands),
         numbers=", ".join(map(str, immediates)),
         bits=", ".join(map(hex, immediates)),
         T=dtypes.short_name(instruction.dtype.base),
@@ -165,6 +172,12 @@ def count_instructions(instruction: Scalar) -> float:
         count *= 3
     if opcode in (Opcode.DIV, Opcode.REM) and instruction.dtype.kind in "iu":
         count = count if operands[1].constant is None else 3  # The compiler multiplies.
+    if opcode in (Opcode.MAX, Opcode.MIN) and instruction.dtype == np.float32:
+        count = 1
+    if opcode is Opcode.CONVERT and any(dtypes.is_half(x.dtype) for x in (instruction, *operands)):
+        count = 1
+    if opcode is Opcode.MMA and not dtypes.is_double(operands[0].dtype):
+        count = _INSTRUCTIONS_OF_AN_MMA
     if opcode in _PRODUCTS and dtypes.is_complex(operands[-1].dtype):
         count *= 2
     if not is_per_word or not operands:

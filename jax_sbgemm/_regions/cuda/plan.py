@@ -10,7 +10,7 @@ import jax
 from jax import lax
 
 from jax_sbgemm._ir import ArrayType, Gpu, ceil_divide
-from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, occupancy
+from jax_sbgemm._kernels.common.hardware import MOST_REGISTERS, WARP, occupancy
 from jax_sbgemm._kernels.plan import Launch, call_kernel, compile_all
 from jax_sbgemm._regions.cuda import allocation, cost
 from jax_sbgemm._regions.cuda.cost import Work
@@ -18,6 +18,7 @@ from jax_sbgemm._regions.cuda.stub import write_stub
 from jax_sbgemm._regions.ir import Access, Region
 from jax_sbgemm._regions.lower import mma_sums
 from jax_sbgemm._regions.lower.blocks import lower
+from jax_sbgemm._regions.lower.product import suits_tensor_cores
 from jax_sbgemm._regions.lower.team import Style
 from jax_sbgemm._regions.scalar.code import Buffer, Program, TooLong
 
@@ -207,6 +208,8 @@ def _without_strides(region: Region) -> Region:
 
 def _amounts_to_keep(region: Region, lanes: int) -> list[float]:
     """Lists how many words a lane may keep in registers. Those after the first that fits lose."""
+    if lanes >= WARP and any(map(suits_tensor_cores, region.body.walk())):
+        return [160, 32]
     if lanes > 1:
         return [32]
     own_bytes = sum(x.nbytes for x in region.inputs + region.outputs if not x.is_shared)

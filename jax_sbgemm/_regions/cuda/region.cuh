@@ -60,7 +60,11 @@ INLINE int as_base(int index) {
 // shuffle.
 INLINE bool any_in_block(bool it_is) { return warp_ballot(synchronize_block_or(it_is)); }
 
-INLINE bool is_among(int lane, u64 lanes) { return lanes >> lane & 1; }
+template <u64 Lanes, u64... Later>
+INLINE bool is_among(int lane) {
+  if constexpr (sizeof...(Later) > 0) return lane < 64 ? Lanes >> lane & 1 : is_among<Later...>(lane - 64);
+  return Lanes >> lane & 1;
+}
 
 template <int... Entries>
 INLINE int look_up(int lane) {

@@ -132,6 +132,25 @@ INLINE Pack<f64, 4> mma(f64 d0, f64 d1, f64 d2, f64 d3, f64 a0, f64 a1, f64 a2, 
   return sums;
 }
 
+INLINE Pack<f32, 4> mma(f32 d0, f32 d1, f32 d2, f32 d3, f32 a0, f32 a1, f32 a2, f32 a3, f32 b0,
+                        f32 b1) {
+  auto tf32 = [](f32 x) { return round_to_tf32(bit_cast<u32>(x)); };
+  Pack<f32, 4> sums = {d0, d1, d2, d3};
+  ::mma(f32{}, f32{}, sums.element, {tf32(a0), tf32(a1), tf32(a2), tf32(a3)}, {tf32(b0), tf32(b1)});
+  return sums;
+}
+
+// A's two rows take turns, term by term.
+template <class Half>
+INLINE Pack<f32, 4> mma(f32 d0, f32 d1, f32 d2, f32 d3, Half a0, Half a1, Half a2, Half a3, Half a4,
+                        Half a5, Half a6, Half a7, Half b0, Half b1, Half b2, Half b3) {
+  auto word = [](Half low, Half high) { return bit_cast<u32>(Pack<Half, 2>{low, high}); };
+  Pack<f32, 4> sums = {d0, d1, d2, d3};
+  ::mma(Half{}, Half{}, sums.element, {word(a0, a2), word(a1, a3), word(a4, a6), word(a5, a7)},
+        {word(b0, b1), word(b2, b3)});
+  return sums;
+}
+
 // Smith's way, which does not square the divisor. Then C's rules for zeros and infinities.
 template <class T>
 INLINE Complex<T> divide_complex(Complex<T> x, Complex<T> y) {
@@ -185,6 +204,7 @@ INLINE T remainder(T x, T y) {
 // Both give NaN for any NaN, and count -0 as less than +0.
 template <class T>
 INLINE T maximum(T x, T y) {
+  if constexpr (same<T, f32>) return maximum_or_nan(x, y);
   if constexpr (is_float<T>) {
     if (x == y) return from_bits<T>(unsigned_bits(x) & unsigned_bits(y));
   }
@@ -193,6 +213,7 @@ INLINE T maximum(T x, T y) {
 
 template <class T>
 INLINE T minimum(T x, T y) {
+  if constexpr (same<T, f32>) return minimum_or_nan(x, y);
   if constexpr (is_float<T>) {
     if (x == y) return from_bits<T>(unsigned_bits(x) | unsigned_bits(y));
   }

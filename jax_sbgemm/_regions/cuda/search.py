@@ -18,11 +18,13 @@ from jax_sbgemm._regions.cuda.plan import (
     fixed_sizes,
 )
 from jax_sbgemm._regions.ir import Region
+from jax_sbgemm._regions.lower.product import suits_tensor_cores
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE
 from jax_sbgemm._regions.ops import count_terms, fewest_lanes, is_decomposition
 from jax_sbgemm._regions.scalar.code import TooLong
 
 LANES = (1, 2, 4, 8, 16, 32, 64)
+_LANES_OF_TENSOR_CORES = (32, 64, 128, 256)
 # A kernel's parameter has room for so many words.
 _MOST_ARGUMENTS = 512
 # Longer code takes over ten seconds to compile. A thread's has few accesses, which take longest.
@@ -74,6 +76,9 @@ def candidates(region: Region, gpu: Gpu, problems: int = LARGE_BATCH) -> Iterato
     longest = max(max(each.shape, default=1) for each in types)
     suitable = [x for x in LANES if x >= fewest and x <= max(4 * longest, 2 * fewest)]
     tried = suitable[:_MOST_CANDIDATES]
+    if any(map(suits_tensor_cores, region.body.walk())):
+        fewest = max(largest / _MOST_BYTES_OF_A_LANE, fewest_lanes(region.body))
+        tried = sorted({*tried, *(x for x in _LANES_OF_TENSOR_CORES if fewest <= x < 4 * longest)})
     ops = [op.kind for op in region.body.ops if op.kind not in ("load", "store")]
     if len(ops) == 1 and is_decomposition(ops[0]):  # It has to have a kernel, however slow.
         yield draft(region, fewest_lanes(region.body), gpu, THREADS, False, problems)
@@ -104,7 +109,10 @@ def _fitting(region: Region, lanes: Sequence[int], gpu: Gpu, problems: int) -> I
 def _block_sizes(region: Region, lanes: int) -> Sequence[int]:
     """A block runs until its slowest problem is done, so it then has as few of them as it can."""
     is_uneven = any(x.kind == "while" and not x.attribute("is_uniform") for x in region.body.walk())
-    return [max(lanes, WARP)] if is_uneven else THREADS
+    # On the tensor cores, a block of several teams takes up to 1.5 times as long for each.
+    is_alone = lanes >= WARP and any(map(suits_tensor_cores, region.body.walk()))
+    is_alone &= not any(each.is_shared and each.size > lanes for each in region.inputs)
+    return [max(lanes, WARP)] if is_uneven or is_alone else THREADS
 
 
 def _has_large_solve(region: Region) -> bool:

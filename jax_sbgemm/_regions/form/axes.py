@@ -23,7 +23,7 @@ from jax_sbgemm._regions.lower.spectral.svd import stays_with_cusolver
 Labels = Sequence[Hashable | None]
 Shape = tuple[int, ...]
 
-LONGEST_SIDE = 64
+LONGEST_SIDE, LONGEST_SIDE_OF_A_PRODUCT = 64, 128  # The second is on the tensor cores.
 # Of a decomposition's matrix. Up to here, a vector of them takes about what LAPACK takes for one.
 _MOST_NUMBERS_ON_A_CPU = 512
 
@@ -189,7 +189,10 @@ def product(equation: Any, **_: Any) -> Operation | None:
     # An addend joins a sum once, so that sum cannot be one over the batch.
     tied = formula.summed * bool(formula.addend)
     labels = [[None if x in tied else x for x in each.labels] for each in roles]
-    return Operation("product", [*labels, formula.labels], {"roles": roles, "kept": formula.labels})
+    params: dict[str, Any] = {"roles": roles, "kept": formula.labels}
+    if precision.permits_tf32(types(formula)):
+        params["tf32"] = True
+    return Operation("product", [*labels, formula.labels], params)
 
 
 def on_matrices(equation: Any, **params: Any) -> Operation | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_sbgemm._ir import ArrayType
+from jax_sbgemm._ir import ArrayType, dtypes
 from jax_sbgemm._jaxprs.dataflow import variables
-from jax_sbgemm._regions.form.axes import LONGEST_SIDE, Operation
+from jax_sbgemm._regions.form.axes import LONGEST_SIDE, LONGEST_SIDE_OF_A_PRODUCT, Operation
 from jax_sbgemm._regions.ir import Placement
 from jax_sbgemm._regions.ops import is_factorization
 
@@ -123,7 +123,8 @@ class Member:
     def is_small(self) -> bool:
         shapes = self.shapes
         matrices = math.prod(shapes[0][:-2]) if is_factorization(self.operation.kind) else 1
-        fits = max(map(math.prod, shapes)) <= _MOST_ELEMENTS and matrices <= _MOST_MATRICES
+        arrays = self.operands + ([] if self.is_scatter else self.results)
+        fits = all(_fits(self.type_of(*each)) for each in arrays) and matrices <= _MOST_MATRICES
         return fits and all(x.is_small for block in self.blocks for x in block)
 
     @functools.cached_property
@@ -148,6 +149,12 @@ class Member:
         """Yields itself, and all that is within it."""
         yield self
         yield from (x for block in self.blocks for each in block for x in each.walk())
+
+
+def _fits(array: ArrayType) -> bool:
+    sides = [each for each in array.shape if each > 1]
+    is_matrix = len(sides) == 2 and max(sides) <= LONGEST_SIDE_OF_A_PRODUCT
+    return is_matrix or math.prod(sides) <= _MOST_ELEMENTS * (1 + dtypes.is_half(array.dtype))
 
 
 @functools.lru_cache(maxsize=4096)

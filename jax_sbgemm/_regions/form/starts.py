@@ -7,9 +7,11 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+from jax_sbgemm._compat import platforms
+from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._regions.form.alternative import library_calls
-from jax_sbgemm._regions.form.axes import LONGEST_SIDE
+from jax_sbgemm._regions.form.axes import LONGEST_SIDE, LONGEST_SIDE_OF_A_PRODUCT
 from jax_sbgemm._regions.form.graph import Graph
 
 
@@ -35,10 +37,20 @@ def in_order(graph: Graph) -> list[int]:
 
 def batches(graph: Graph, start: int) -> list[list[Hashable]]:
     """Lists its possible batches: its long axes, alone or with those that all its arrays have."""
+    found = _batches(graph, start, LONGEST_SIDE)
+    operation: Any = graph.operation(start)
+    dtype = graph.equations[start].outvars[0].aval.dtype
+    is_narrow = not dtypes.is_integer(dtype) and not dtypes.is_double(dtype)
+    if not found and operation.kind == "product" and is_narrow and platforms.planned() != "cpu":
+        return [*filter(None, _batches(graph, start, LONGEST_SIDE_OF_A_PRODUCT))]
+    return found
+
+
+def _batches(graph: Graph, start: int, longest: int) -> list[list[Hashable]]:
     equation, operation = graph.equations[start], graph.operation(start)
     assert operation
     sizes = graph.sizes(start)
-    long = [x for x in sizes if x is not None and sizes[x] > LONGEST_SIDE]
+    long = [x for x in sizes if x is not None and sizes[x] > longest]
     if body := operation.body:
         of_calls = [
             [*map(block.lines[x].get, each)]

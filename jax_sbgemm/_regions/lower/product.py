@@ -15,8 +15,10 @@ from jax_sbgemm._regions.lower.team import Share, Team, Value, numbered
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 
 
-def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], kept: str) -> Value:
-    """`kept` has the result's labels."""
+def lower_product(
+    team: Team, op: Op, *operands: Value, roles: Sequence[Role], kept: str, tf32: bool = False
+) -> Value:
+    """`kept` has the result's labels, and `tf32` says whether that is permitted."""
     operands = (*map(team.materialized, operands[:2]), *operands[2:])
     result, (sizes, (a, b, *others)) = op.type, _factors(op, operands, roles, kept)
     # The result's elements as a stack of matrices.
@@ -40,14 +42,28 @@ def lower_product(team: Team, op: Op, *operands: Value, roles: Sequence[Role], k
     elif split := Split.of(team, len(a.elements), a.terms, a.value.dtype):
         shares, finish = [split.result], team.gathered
         totals = [fma_sums.split_sum(team, split, a, b)]
-    elif mma_sums.pays(team, places, a):
-        (shares, totals), finish = mma_sums.sums(team, places, a, b), team.stored
+    elif dtype := mma_sums.paying_type(team, places, a, b, tf32):
+        (shares, totals), finish = mma_sums.sums(team, places, a, b, dtype), team.stored
+        team.has_rows_in_quads |= not dtypes.is_double(a.accumulator)
     else:
         shares, finish = team.share_out(result, is_product=True), team.gathered
         totals = fma_sums.sums(team, shares, a, b)
     pairs = zip(totals, shares, strict=True)
     scalars = [_finished(team, [total], share, others, roles[2:]) for total, share in pairs]
     return finish(result, shares, [each.converted(result.dtype) for each in scalars])
+
+
+def suits_tensor_cores(op: Op) -> bool:
+    """Says whether it is a product of under 64 bits that they may take."""
+    if op.kind != "product" or dtypes.is_integer(op.type.dtype):
+        return False
+    pairs = [*zip(op.attribute("roles")[:2], op.operands, strict=False)]
+    a, b = (dict(zip(role.labels, x.type.shape, strict=True)) for role, x in pairs)
+    m, n = (math.prod(x[y] for y in x.keys() - other.keys()) for x, other in ((a, b), (b, a)))
+    k = math.prod(a[x] for x in a if x not in op.attribute("kept"))
+    factors = [x.type.dtype for _, x in pairs]
+    accumulator = dtypes.float_accumulator(op.type.dtype, factors)
+    return mma_sums.narrow_type(factors, accumulator, (m, n, k), False) is not None
 
 
 def lower_geam(team: Team, op: Op, *operands: Value, roles: Sequence[Role], kept: str) -> Value:

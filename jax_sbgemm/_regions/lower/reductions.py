@@ -10,8 +10,8 @@ from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._regions.ir import Op
 from jax_sbgemm._regions.lower.elementwise import apply, widened
 from jax_sbgemm._regions.lower.splitting import FEWEST_TERMS, Split, over_lanes
-from jax_sbgemm._regions.lower.team import Team, Value, numbered
-from jax_sbgemm._regions.scalar.code import BOOL
+from jax_sbgemm._regions.lower.team import Share, Team, Value, numbered
+from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 # The elementwise function that each repeats.
@@ -29,8 +29,14 @@ def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> 
     count, length = terms.shape
     if length == 1:
         return operand.moved(lambda table: table.reshape(result.shape))
+    if name not in ("mul", "xor") and (rows := _rows_in_quads(team, operand, terms)):
+        totals = [_fold_in_parts(team, name, operand, x.parts, x.terms) for x in rows]
+        scalars = [each.converted(result.dtype) for each in totals]
+        return team.stored(result, [each.result for each in rows], scalars)
     if name not in ("mul", "xor") and (split := Split.of(team, count, length, operand.dtype)):
-        return _fold_in_parts(team, name, result, operand, terms, split)
+        own = [each._replace(at=terms[split.result.at, each.at]) for each in split.terms]
+        total = _fold_in_parts(team, name, operand, split.parts, own)
+        return team.gathered(result, [split.result], [total.converted(result.dtype)])
     # Lanes that would be idle take a part of the terms each.
     parts = min(team.lanes // count, math.isqrt(length))
     if length >= FEWEST_TERMS and parts > 1:
@@ -59,18 +65,42 @@ def _fold(team: Team, name: str, result: ArrayType, operand: Value, terms: np.nd
     return team.gathered(result, shares, totals)
 
 
+def _rows_in_quads(team: Team, operand: Value, terms: np.ndarray) -> list[Split]:
+    """Returns the reductions of what the lanes hold already, if each four have all of its terms."""
+    if not team.has_rows_in_quads:
+        return []
+    result_of = np.argsort(terms.ravel()).astype(INDEX) // terms.shape[1]
+    by_result, rows = dict[bytes, list[Share]](), []
+    for share in team.shares_like(operand):
+        by_result.setdefault(result_of[share.at].tobytes(), []).append(share)
+    for shares in by_result.values():
+        at, result = np.stack([x.at for x in shares], 1), result_of[shares[0].at]
+        # Each quad's terms, of which some may be repeated.
+        quads = at.reshape(team.lanes // 4, -1)
+        is_first = np.zeros(quads.shape, bool)
+        for flags, own in zip(is_first, quads, strict=True):
+            flags[np.unique(own, return_index=True)[1]] = True
+        if (is_first.sum(1) != terms.shape[1]).any() or np.ptp(result.reshape(-1, 4), 1).any():
+            return []
+        is_owned = np.any([x.owned for x in shares], 0) & (np.arange(team.lanes) % 4 == 0)
+        rows.append(
+            Split(4, Share(result, is_owned), [*map(Share, at.T, is_first.reshape(at.shape).T)])
+        )
+    owned = np.concatenate([x.result.at[x.result.owned] for x in rows])
+    return rows if sorted(owned) == [*range(len(terms))] else []
+
+
 def _fold_in_parts(
-    team: Team, name: str, result: ArrayType, operand: Value, terms: np.ndarray, split: Split
-) -> Value:
+    team: Team, name: str, operand: Value, parts: int, terms: Sequence[Share]
+) -> Scalar:
     """A term that a lane repeats counts only in a sum."""
-    own = [widened(team.read(operand, terms[split.result.at, x.at])) for x in split.terms]
+    own = [widened(team.read(operand, each.at)) for each in terms]
     combine = functools.partial(apply, name, own[0].dtype)
     if name == "add":
         zero = team.code.constant(0, own[0].dtype)
-        pairs = zip(split.terms, own, strict=True)
+        pairs = zip(terms, own, strict=True)
         own = [zero, *(team.per_lane(share.owned).select(x, zero) for share, x in pairs)]
-    total = over_lanes(team, split.parts, functools.reduce(combine, own), combine)
-    return team.gathered(result, [split.result], [total.converted(result.dtype)])
+    return over_lanes(team, parts, functools.reduce(combine, own), combine)
 
 
 def lower_place_of_extreme(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> Value:

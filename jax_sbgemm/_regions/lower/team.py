@@ -121,12 +121,13 @@ class Style(NamedTuple):
 
 class Team:
     def __init__(self, lanes: int, style: Style, has_while: bool = False) -> None:
-        self.lanes, self.has_while, self.code = lanes, has_while, Code()
+        self.lanes, self.has_while, self.code = lanes, has_while, Code(not style.vector_registers)
         self._most_kept, self.is_compact, self.most_padding, self.prefetches = style[:4]
         self.vector_registers, self.dots_bytes = style.vector_registers, style.dots_bytes
         self.is_vector = lanes > 1 and bool(style.vector_registers)
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
+        self.has_rows_in_quads = False  # Whether the tensor cores have laid out a value.
         self.keeps_all = math.isinf(style.most_kept)
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0

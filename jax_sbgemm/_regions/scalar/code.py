@@ -24,6 +24,8 @@ _FOLDED = {
     *(Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.NEG, Opcode.SQUARE, Opcode.FMA),
     *(Opcode.LT, Opcode.GT, Opcode.SQRT, Opcode.SIN, Opcode.COS, Opcode.EXP),
 }
+# As XLA works them out, for a result in bf16.
+_ROUGHLY = {Opcode.DIV: Opcode.APPROXIMATE_DIV, Opcode.EXP: Opcode.APPROXIMATE_EXP}
 
 
 class TooLong(Exception):
@@ -128,7 +130,16 @@ class Scalar:
         return self.code.apply(Opcode.CONJ, self.dtype, self) if is_needed else self
 
     def converted(self, dtype: np.dtype) -> "Scalar":
-        return self if dtype == self.dtype else self.code.apply(Opcode.CONVERT, dtype, self)
+        if dtype == self.dtype:
+            return self
+        code, single = self.code, _REALS[0]
+        if code.is_for_gpu and self.dtype == single and dtype.name == "bfloat16":
+            if rough := _ROUGHLY.get(self.opcode):
+                return code.apply(Opcode.CONVERT, dtype, code.apply(rough, single, *self.operands))
+        elif code.is_for_gpu and self.opcode is Opcode.CONVERT and self.dtype.name == "bfloat16":
+            if dtype == self.operands[0].dtype == single:
+                return code.apply(Opcode.NEAREST_BF16, single, *self.operands)
+        return code.apply(Opcode.CONVERT, dtype, self)
 
 
 # From a loop's counter and what it carries, to what the next step gets.
@@ -155,7 +166,8 @@ class Program(NamedTuple):
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, is_for_gpu: bool = False) -> None:
+        self.is_for_gpu = is_for_gpu
         self.block: list[Scalar] = []  # The one that is being written.
         self._numbered: dict[tuple, Scalar] = {}
         self._repeats: float = 1
@@ -194,7 +206,7 @@ class Code:
         return self._append(Opcode.SHUFFLE, value.dtype, (value, source), (width,))
 
     def mma(self, sums: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar]) -> list[Scalar]:
-        """Multiplies f64 tiles that a warp's lanes hold between them."""
+        """Multiplies tiles that a warp's lanes hold between them."""
         dtype = sums[0].dtype
         tile = self._append(Opcode.MMA, np.dtype((dtype, len(sums))), (*sums, *a, *b))
         return [self.apply(Opcode.ELEMENT, dtype, tile, immediates=(x,)) for x in range(len(sums))]

@@ -148,8 +148,10 @@ def _find_pivot(operands: Sequence[np.ndarray], width: int, rows: int) -> np.nda
 
 
 def _mma(*operands: np.ndarray) -> np.ndarray:
-    """Adds a 16x8 by 8x8 product to each warp's sums. lower/mma_sums.py has the layout."""
-    lanes = np.stack(operands, -1).reshape(-1, 8, 4, len(operands))
-    sums, a, b = lanes[..., :4], lanes[..., 4:8].reshape(-1, 8, 4, 2, 2), lanes[..., 8:]
+    """Adds a product to each warp's 16x8 sums. lower/mma_sums.py has the layout."""
+    lanes = np.stack(operands, -1, dtype=float, casting="unsafe").reshape(-1, 8, 4, len(operands))
+    sums, a, b = np.split(lanes, [4, 4 + 2 * (terms := len(operands) // 3 - 1)], -1)
+    a = a.reshape(-1, 8, 4, terms, 2)
     product = np.einsum("wgqkh,wnqk->wgnh", a, b).reshape(-1, 8, 4, 2, 2).swapaxes(-1, -2)
-    return (sums + product.reshape(sums.shape)).reshape(*operands[0].shape, 4)
+    total = sums + product.reshape(sums.shape)
+    return total.reshape(*operands[0].shape, 4).astype(operands[0].dtype)

@@ -13,8 +13,9 @@ def per_lane(code: Code, values: np.ndarray) -> Scalar:
     if len(values) == 1 or values[1:].tobytes() == values[:-1].tobytes():
         return code.constant(values[0], values.dtype)
     if values.dtype == BOOL:
-        mask = int.from_bytes(np.packbits(values, bitorder="little").tobytes(), "little")
-        return code.apply(Opcode.LANE_MASK, BOOL, immediates=(mask,))
+        packed = np.packbits(values, bitorder="little").tobytes()
+        words = (int.from_bytes(packed[x : x + 8], "little") for x in range(0, len(packed), 8))
+        return code.apply(Opcode.LANE_MASK, BOOL, immediates=tuple(words))
     if values.dtype.kind in "iu" and 0 <= values.min() <= values.max() < 1 << 30:
         return _index(code, values.tolist()).converted(values.dtype)
     bits = values.view(f"V{values.itemsize}")
@@ -27,15 +28,15 @@ def per_lane(code: Code, values: np.ndarray) -> Scalar:
 
 def lane_values(scalar: Scalar, lanes: int) -> np.ndarray:
     """Takes a constant, or one of the instructions that depend only on the lane."""
-    lane, numbers = np.arange(lanes, dtype=np.uint64), scalar.immediates
+    lane, numbers = np.arange(lanes, dtype=INDEX), scalar.immediates
     if scalar.constant is not None:
         return np.full(lanes, scalar.constant, scalar.dtype)
     if scalar.opcode is Opcode.LANE_MASK:
-        return numbers[0] >> lane & 1 == 1
+        return np.array([numbers[x // 64] >> x % 64 & 1 for x in range(lanes)], bool)
     if scalar.opcode is Opcode.LANE_TABLE:
         return np.array(numbers, INDEX)
     fields = zip(numbers[1::3], numbers[2::3], numbers[3::3], strict=True)
-    terms = ((lane.astype(INDEX) >> low & mask) * weight for low, mask, weight in fields)
+    terms = ((lane >> low & mask) * weight for low, mask, weight in fields)
     return sum(terms, np.full(lanes, numbers[0], INDEX))
 
 

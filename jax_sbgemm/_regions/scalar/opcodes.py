@@ -15,6 +15,8 @@ Opcode = StrEnum(
     "CONSTANT CONVERT BITCAST ROTATE_LEFT SELECT BOTH EITHER FMA FMS FMS_IF "
     # These have at least 20 good bits, for normal numbers.
     "APPROXIMATE_RECIPROCAL APPROXIMATE_RSQRT "
+    # For an f32 that is about to lose half of its bits. The last rounds an f32 and stays one.
+    "APPROXIMATE_DIV APPROXIMATE_EXP NEAREST_BF16 "
     # The steps of a division by a pivot.
     "MULTIPLIER_FOR HIGH_RECIPROCAL LOW_RECIPROCAL TIMES_RECIPROCAL "
     # Indices and orderings. TABLE picks among constants, whose bits are its immediates.

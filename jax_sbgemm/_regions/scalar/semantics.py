@@ -174,6 +174,9 @@ SEMANTICS: dict[Opcode, Callable[..., Any]] = {
     Opcode.FMS_IF: lambda when, total, x, y: np.where(when, total - _wide(x) * y, total),
     Opcode.APPROXIMATE_RECIPROCAL: np.reciprocal,
     Opcode.APPROXIMATE_RSQRT: lambda x: 1 / np.sqrt(x),
+    Opcode.APPROXIMATE_DIV: np.divide,
+    Opcode.APPROXIMATE_EXP: np.exp,
+    Opcode.NEAREST_BF16: lambda x: x.astype("bfloat16").astype(x.dtype),
     Opcode.MULTIPLIER_FOR: _multiplier_for,
     Opcode.HIGH_RECIPROCAL: lambda x: (1 - 2.0**-18) / x,
     Opcode.LOW_RECIPROCAL: lambda x, high: np.where(

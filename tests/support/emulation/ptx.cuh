@@ -128,6 +128,15 @@ inline f64 approximate_rsqrt(f64 x) {
   return x < 0x1p-1022 ? __builtin_inf() : approximate_reciprocal(__builtin_sqrt(x));
 }
 
+inline f32 approximate_quotient(f32 x, f32 y) { return x / y; }
+inline f32 approximate_exp2(f32 x) { return __builtin_exp2f(x); }
+
+inline f32 maximum_or_nan(f32 x, f32 y) {
+  return x > y || x != x || (x == y && __builtin_signbit(y)) ? x : y;
+}
+
+inline f32 minimum_or_nan(f32 x, f32 y) { return -maximum_or_nan(-x, -y); }
+
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u64 bytes = u64{high} << 32 | low;
   u32 result = 0;
@@ -142,6 +151,10 @@ inline f16 round_to_f16(f32 x) { return __builtin_bit_cast(f16, static_cast<_Flo
 inline bf16 round_to_bf16(f32 x) {
   u32 bits = __builtin_bit_cast(u32, x);
   return {static_cast<u16>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+inline u32 round_to_bf16s(f32 low, f32 high) {
+  return u32{round_to_bf16(high).bits} << 16 | round_to_bf16(low).bits;
 }
 
 inline u32 round_to_tf32(u32 bits) {
