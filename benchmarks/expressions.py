@@ -34,6 +34,8 @@ STANDARD = [
     *("inv:f32:3", "inv:c64:8", "slogdet:f32:16", "expm:c64:3"),
     *("lindblad:c128:16", "solve-vector:f64:53", "riccati:f32:4", "filtered:f32:4"),
     *("conjugate-gradients:f32:8", "sinkhorn:f32:4", "stencil:c64:3", "springs:f32:3"),
+    *("sandwich:bf16:32", "sandwich:bf16:64", "sandwich:f32:64"),
+    *("attention:bf16:49", "attention:bf16:128"),
     *("gathered:f32:32", "gathered-vector:f32:8", "gathered-vector:f32:64"),
     *("gathered-gradient:f32:16", "gathered-gradient:f32:64", "ragged:f32:64", "ragged:bf16:256"),
 ]

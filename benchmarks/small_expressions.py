@@ -117,14 +117,15 @@ def ragged(x, table):
     return lax.ragged_dot(x, table, jnp.full(len(table), len(x) // len(table)))
 
 
-# An operand's shape has n for the size, h for half of it, and t for a table's rows. + makes it
-# positive definite, and = the same for all problems. i is an index into the table. v counts a
-# graph's nodes, and j is one of them.
+# An operand's shape has n for the size, h for half of it, d for 32, and t for a table's rows.
+# + makes it positive definite, and = the same for all problems. i is an index into the table.
+# v counts a graph's nodes, and j is one of them.
 _KALMAN = "n nn+ nn nn+ hn hh+ h"
 EXPRESSIONS = {
     "sandwich": (sandwich, "nn nn nn"),
     "sandwich-shared": (sandwich, "nn= nn nn="),
     "sandwich-gradient": (gradient(sandwich), "nn nn nn"),
+    "attention": (lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, "nd nd nd"),
     "shared-gradient": (gradient_by_shared, "nn= nn"),
     "perceptron": (lambda x, a, b: jnp.tanh(x @ a) @ b, "n nn= nn="),
     "plaquette": (lambda a, b, c, d: jnp.linalg.trace(a @ b @ adjoint(d @ c)).real, "nn nn nn nn"),
@@ -170,7 +171,7 @@ class Case(NamedTuple):
 def distinct_operands(word, size, dtype, rng):
     if rows := {"i": TABLE_ROWS, "j": NODES}.get(word):
         return rng.integers(rows, size=DISTINCT_INDICES, dtype=np.int32)
-    sizes = {"n": size, "h": size // 2, "t": TABLE_ROWS, "v": NODES, "3": 3}
+    sizes = {"n": size, "h": size // 2, "t": TABLE_ROWS, "v": NODES, "3": 3, "d": 32}
     shape = 1 if "=" in word else DISTINCT_PROBLEMS, *map(sizes.get, word.rstrip("+="))
     x = rng.normal(size=shape) + 1j * rng.normal(size=shape)
     x = (x if "complex" in dtype else x.real) / (2 * shape[-1] ** 0.5)

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from ragged_variants import RAGGED, RaggedVariant
 from region_variants import REGION_VARIANTS
-from variants import PAIRS, SLICED, VARIANTS, assert_formula
+from variants import PAIRS, SLICED, SPLITTING, VARIANTS, assert_formula
 
 from benchmarks import driver
 from jax_sbgemm._cuda import runtime
@@ -59,7 +59,7 @@ def check_clearing(gpu):
 
 
 def main():
-    gpu, variants = describe_gpu(0), VARIANTS + PAIRS + SLICED
+    gpu, variants = describe_gpu(0), VARIANTS + SPLITTING + PAIRS + SLICED
     driver.call("cuCtxSetCurrent", driver.make("cuDevicePrimaryCtxRetain", 0))
     any_plan.call_kernel = region_plan.call_kernel = call_by_driver
     ragged_clear.call_kernel = ragged_search.call_kernel = ragged_total.call_kernel = call_by_driver

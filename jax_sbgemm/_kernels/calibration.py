@@ -60,6 +60,24 @@ class Costs(NamedTuple):
 COSTS = Costs()
 
 
+class SplittingCosts(NamedTuple):
+    """The terms of product/splitting.py, in cycles. They fit 32 shapes to 8% on average."""
+
+    start: float = 3000  # Of a block, until its first k-tile has landed.
+    tile: float = 1300
+    result_byte: float = 0.048
+    result_copy: float = 0.093
+    k_tile: float = 280
+    multiplying: float = 1.09  # A factor on the tensor cores' least time.
+    total: float = 0.0047  # For each sum that is added to its total.
+    copy: float = 0.06
+    load_of_a: float = 0.137
+    load_of_b: float = 0.034
+
+
+SPLITTING = SplittingCosts()
+
+
 class RegionCosts(NamedTuple):
     """The terms of _regions/cuda/cost.py, in cycles unless they say otherwise.
 

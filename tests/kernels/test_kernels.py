@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from ragged_variants import RAGGED, WARPGROUP
-from variants import PAIRS, SLICED, VARIANTS, Variant, check_plan, run_plan
+from variants import PAIRS, SLICED, SPLITTING, VARIANTS, Variant, check_plan, run_plan
 
 from jax_sbgemm._cuda.nvrtc import Nvrtc
 from jax_sbgemm._ir.device import KNOWN_GPUS
@@ -24,7 +24,9 @@ from jax_sbgemm._routes import machine
 
 pytestmark = pytest.mark.slow
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS + PAIRS + SLICED + RAGGED, ids=str)
+each_variant = pytest.mark.parametrize(
+    "variant", VARIANTS + SPLITTING + PAIRS + SLICED + RAGGED, ids=str
+)
 
 
 @each_variant
@@ -89,12 +91,12 @@ def test_the_emulation_sees_a_wgmma_out_of_turn(
 
 
 @pytest.mark.parametrize("cuda", [pytest.param(12, marks=pytest.mark.no_gpu), 13])
-@pytest.mark.parametrize("variant", WARPGROUP, ids=str)
+@pytest.mark.parametrize("variant", WARPGROUP + SPLITTING, ids=str)
 def test_the_compiler_leaves_wgmmas_asynchronous(variant, cuda):
     """It says so whenever it has to wait for one, or to fence it."""
     _, log = compiler.compile_stub(Nvrtc([cuda]), variant.plan().stub(), 90)
     assert "sm_90a" in log
-    assert not re.search("wgmma|gmma|warning", log, re.IGNORECASE)
+    assert not re.search("gmma|setmaxnreg|warning", log, re.IGNORECASE)
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_timings_are_written_as_they_were_read(timed, tmp_path):
 )
 def test_either_kernel_keeps_only_a_small_shared_factor_in_the_l1_cache(case, cached):
     tilings = list(candidates(*timings.formulas_of(case), H100))
-    assert {*map(type, tilings)} == {*KERNELS}
+    assert {*map(type, tilings)} >= {*KERNELS}
     assert {"".join(filter(each.stays_in_l1, "AB")) for each in tilings} == {cached}
 
 

@@ -110,8 +110,10 @@ class RaggedVariant:
         )
 
     def plans(self, gpu):
-        lacks_engine = self.engine == "warpgroup" and gpu.capability != WGMMA_CAPABILITY
-        engine, tile = ("float", ()) if lacks_engine else (self.engine, self.tile)
+        lacks_engine = (
+            self.engine in ("warpgroup", "splitting") and gpu.capability != WGMMA_CAPABILITY
+        )
+        engine, tile = ("", ()) if lacks_engine else (self.engine, self.tile)
         return (
             each
             for each in search.candidates(self.formula().with_types(), gpu)
@@ -147,6 +149,10 @@ WARPGROUP = [
     _by_wgmma("bfloat16", "@km,#nk->#mn", "#5 @2 m72 k40 n80", "B", tile=(64, 128, 64)),
     _by_wgmma("bfloat16", "#k,#n->@kn", "#3000 @4 k56 n104", "A", tile=(64, 128, 32)),
     _by_wgmma("float16", "#k,#n->@kn", "#900 @3 k72 n136", result="float32", tile=(128, 256, 64)),
+    RaggedVariant(
+        "float32", "#k,@kn->#n", "#330 @3 k72 n40", "A", kernel="pipelined", engine="splitting"
+    ),
+    RaggedVariant("int16", "#k,#n->@kn", "#900 @3 k72 n32", kernel="pipelined", engine="splitting"),
 ]
 
 RAGGED = [

@@ -1,6 +1,7 @@
 """Formulas that between them reach every kernel, engine and way of staging, on ragged batches."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -12,6 +13,7 @@ from jax_sbgemm._ir.device import KNOWN_GPUS
 from jax_sbgemm._ir.formula import Formula, Operand, Slice, Term
 from jax_sbgemm._ir.geometry import orient
 from jax_sbgemm._kernels import family_of
+from jax_sbgemm._kernels.common.hardware import WGMMA_CAPABILITY
 from jax_sbgemm._kernels.pair.search import leader_first
 from jax_sbgemm._kernels.product.search import candidates, finalists
 from jax_sbgemm._routes import machine
@@ -74,6 +76,7 @@ class Variant:
         # A GPU with slower f64 is offered no engine that widens.
         widens = self.engine == "double" and gpu.rates.double < gpu.rates.single
         engine = "fma" if widens else self.engine
+        engine = None if engine == "splitting" and gpu.capability != WGMMA_CAPABILITY else engine
         fitting = (
             each
             for each in candidates(*types, gpu)
@@ -220,6 +223,15 @@ VARIANTS = [
     Variant("complex64", "xnm,x->xmn", "x301 m3 n5", c="xmn", kernel="geam"),
     Variant("bfloat16", "xnm->xmn", "x2 m231 n150", c="n", kernel="geam"),
     Variant("int8", "mnx->xmn", "x70 m12 n20", c="nxm", kernel="geam"),
+]
+
+_in_limbs = functools.partial(Variant, kernel="pipelined", engine="splitting")
+SPLITTING = [
+    _in_limbs("float32", "xmk,xkn,x->xmn", "x2 m131 n33 k75", c="xmn"),
+    _in_limbs("complex64", "xkm,nk->xmn", "x2 m66 n20 k41"),
+    _in_limbs("int8", "xmk,xkn->xmn", "x2 m70 n64 k208", result="int32"),
+    _in_limbs("int32", "xkm,xnk->mn", "x3 m65 n36 k100"),
+    _in_limbs("uint64", "mk,kn->mn", "m67 n17 k70"),
 ]
 
 SLICED = [

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from jax_sbgemm._ir import Gpu, round_up
 
-WARP = 32
+WARP, WARPGROUP = 32, 128
 SCHEDULERS = 4  # Of an SM.
 SECTOR_BYTES = 32
 LINE_BYTES = 128  # Of the caches, and of one pass over the banks of shared memory.

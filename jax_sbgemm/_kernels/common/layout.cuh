@@ -86,6 +86,12 @@ struct Layout {
   }
 };
 
+// What a thread does. Usually it is both, but a block may have producers and consumers.
+struct Role {
+  bool copies, multiplies;
+};
+constexpr Role BOTH = {true, true}, PRODUCER = {true, false}, CONSUMER = {false, true};
+
 // Which indices along an axis each thread has: `share` of them, in runs of `run` neighbours.
 // With 2 threads, a share of 4 and runs of 2:   index   0 1 2 3 4 5 6 7
 //                                               thread  0 0 1 1 0 0 1 1

@@ -61,6 +61,20 @@ INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// Between a thread's writes to shared memory and the barrier after which a wgmma reads them.
+INLINE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// On Hopper, a whole warpgroup can give up registers, for another to take.
+template <int Registers>
+INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
 // Exchanges words within an aligned team of `Lanes` threads, all of which must call.
 template <int Lanes>
 INLINE u32 shuffle_xor(u32 word, int distance) {

@@ -63,7 +63,7 @@ def plan_namespace(tilings: Sequence[Tiling], nth: int, own: list[str], offset: 
         f"constexpr Span spans[] = {_literal(spans)};",
         *constants("int", axis_count=len(spans), first_axis=first_axis, threads=tiling.threads),
         *constants("int", blocks_per_sm=tiling.blocks_per_sm, merged_axis=tiling.tile.merged_axis),
-        *constants("int", ragged_axis=problem.ragged_axis),
+        *constants("int", ragged_axis=problem.ragged_axis, consumers=tiling.consumers),
         *constants("bool", group_is_summed=problem.group_is_summed),
         *own,
         *(_operand(tiling, role, numbers, offset) for role in ROLES),

@@ -94,6 +94,9 @@ class Tile {
   }
 
  private:
+  // Those that copy it. Consumers help with all but the factors.
+  static constexpr bool is_factor = same<Operand, plan::A> || same<Operand, plan::B>;
+  static constexpr int threads = plan::threads + (is_factor ? 0 : plan::consumers);
   static constexpr int size = sizeof(T);
   // A sector that lands across two of shared memory's is fetched twice.
   static constexpr int sector = 32;
@@ -217,12 +220,12 @@ class Tile {
     constexpr int chunks = ceil_divide<int>(elements + most_skew, width);
     int lead = layout.skewed ? skew(global_) : 0;
 #pragma unroll Unroll
-    for (int pass = 0; pass < chunks; pass += plan::threads) {
+    for (int pass = 0; pass < chunks; pass += threads) {
       int chunk = pass + thread_index(), first = chunk * width - lead;
-      if (pass + plan::threads > chunks && chunk >= chunks) break;
+      if (pass + threads > chunks && chunk >= chunks) break;
       T* shared = shared_ + (layout.skewed ? first : padded(first));
       bool may_be_partial = layout.skewed ? pass == 0 : count % width != 0;
-      if (may_be_partial || (layout.skewed && (pass + plan::threads) * width > count)) {
+      if (may_be_partial || (layout.skewed && (pass + threads) * width > count)) {
         Move::template partial<width>(shared, global_ + first, greatest(-first, 0),
                                       least(greatest(count - first, 0), width));
       } else {
@@ -243,9 +246,10 @@ class Tile {
     constexpr int layer_pitch = layout.swizzled ? 128 / size : across.pitch;
 
     // Beside wgmma every instruction counts, so the compiler is shown that there is no loop.
-    constexpr bool is_one_pass = layout.swizzled && stripe * per_layer <= plan::threads;
+    constexpr bool is_one_pass =
+        (layout.swizzled || plan::consumers > 0) && stripe * per_layer <= threads;
 #pragma unroll 1
-    for (u32 chunk = thread_index(); chunk < stripe * per_layer; chunk += plan::threads) {
+    for (u32 chunk = thread_index(); chunk < stripe * per_layer; chunk += threads) {
       int layer = chunk / per_layer, line = chunk % per_layer / per_line;
       int first = chunk % per_line * Width;
       T* global = global_ + (looks_up_layers ? 0 : layer * stride_[major]) + line * stride_[1];
@@ -283,7 +287,7 @@ class Tile {
     int count = layout.flat ? count_[0] * count_[1] * count_[2] : count_[2];
     if (!layout.skewed && count % width == 0) return;
 #pragma unroll 4
-    for (u32 slot = thread_index(); slot < runs * 2 * width; slot += plan::threads) {
+    for (u32 slot = thread_index(); slot < runs * 2 * width; slot += threads) {
       int outer = slot / (2 * width) / middle_size, middle = slot / (2 * width) % middle_size;
       T* line = global_ + outer * stride_[0] + middle * stride_[1];
       int head = (width - skew(line)) % width, tail = count - (skew(line) + count) % width;
@@ -298,9 +302,9 @@ class Tile {
 
   // Finding a chunk costs about as much as moving six.
   static INLINE constexpr int best_stripe(int layers, int per_layer, int period) {
-    int best = layers, least_cost = ceil_divide(layers * per_layer, plan::threads) * 7;
-    for (int stripe = period; stripe < least(layers, plan::threads + 1); stripe += period) {
-      int cost = ceil_divide(stripe * per_layer, plan::threads) * (6 + ceil_divide(layers, stripe));
+    int best = layers, least_cost = ceil_divide(layers * per_layer, threads) * 7;
+    for (int stripe = period; stripe < least(layers, threads + 1); stripe += period) {
+      int cost = ceil_divide(stripe * per_layer, threads) * (6 + ceil_divide(layers, stripe));
       if (cost < least_cost) best = stripe, least_cost = cost;
     }
     return best;

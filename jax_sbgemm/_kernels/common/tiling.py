@@ -49,7 +49,8 @@ class Tiling(Plan):
     problem: Problem
     tile: TileShape
     layouts: dict[str, Layout]  # By role.
-    threads: int = 0  # Of a block; 0 until the search has chosen.
+    threads: int = 0  # Of a block, that copy; 0 until the search has chosen.
+    consumers: int = 0  # Further threads, which then do the arithmetic.
     blocks_per_sm: int = 1  # The occupancy that the compiler is held to.
     splits: int = 1  # The extent of SPLIT.
     tile_facts: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -169,4 +170,6 @@ def launch_of(tilings: Sequence[Tiling], shared_bytes: int) -> Launch:
     block_extents = [first.tile_size(x) * (x in first.grid_axes) for x in range(len(fixed_extents))]
     buffers, extents = (of_operands + of_results, item_sizes), (fixed_extents, block_extents)
     slices = sliced_dimensions(operands_of(tilings))
-    return Launch(results, first.threads, shared_bytes, *buffers, *extents, slices)
+    return Launch(
+        results, first.threads + first.consumers, shared_bytes, *buffers, *extents, slices
+    )

@@ -38,6 +38,17 @@ constexpr bool same = false;
 template <class T>
 constexpr bool same<T, T> = true;
 
+template <bool IsFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool IsFirst, class First, class Second>
+using Either = Choice<IsFirst, First, Second>::Type;
+
 template <class T>
 constexpr bool is_float = same<T, f32> || same<T, f64>;
 

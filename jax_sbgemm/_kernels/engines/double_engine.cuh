@@ -3,9 +3,9 @@
 
 #include "warp_tile.cuh"
 
-class Engine : public WarpTile {
+class DoubleEngine : public WarpTile {
  public:
-  INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
+  INLINE explicit DoubleEngine(u32 rank) : WarpTile(rank) {}
 
   template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {

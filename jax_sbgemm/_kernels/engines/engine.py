@@ -36,15 +36,16 @@ class Engine(ABC):
     header: ClassVar[str]
     on_tensor_cores: ClassVar[bool] = False
     outruns_fma: ClassVar[bool] = False
+    has_fixed_runs: ClassVar[bool] = False
 
     @classmethod
     def takes(cls, problem: Problem, tile: TileShape, gpu: Gpu) -> bool:
         return True
 
     @classmethod
-    @abstractmethod
     def candidates(cls, tile: TileShape, layouts: dict[str, Layout]) -> Iterator[Self]:
-        """The thread layouts that are worth trying."""
+        """The thread layouts that are worth trying, unless its tiling sets one."""
+        return iter(())
 
     @property
     @abstractmethod
@@ -55,8 +56,8 @@ class Engine(ABC):
         """Threads this far apart load the same fragments of A, or of B."""
 
     @abstractmethod
-    def coordinate(self, rank: int, of_result: bool) -> tuple[int, int, int]:
-        """A first warp's thread's place along ROW, COLUMN and K, in a factor or in the result."""
+    def coordinate(self, rank: int, role: str) -> tuple[int, int, int]:
+        """A first warp's thread's place along ROW, COLUMN and K, in the tile of that role."""
 
     @abstractmethod
     def step_events(self, formula: Formula, elements: float, gpu: Gpu) -> dict[str, float]:
@@ -85,6 +86,11 @@ class Engine(ABC):
 
     def allows_k_run(self, run: int, a: Layout) -> bool:
         return True
+
+    @property
+    def macros(self) -> list[str]:
+        """The lines that its header needs from the stub."""
+        return []
 
     @property
     def sums(self) -> int:

@@ -2,9 +2,9 @@
 
 #include "warp_tile.cuh"
 
-class Engine : public WarpTile {
+class FloatEngine : public WarpTile {
  public:
-  INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
+  INLINE explicit FloatEngine(u32 rank) : WarpTile(rank) {}
 
   template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {

@@ -2,7 +2,7 @@
 
 #include "fragment.cuh"
 
-class Engine {
+class FmaEngine {
  public:
   static constexpr int threads_per_matrix =
       plan::rows.threads * plan::columns.threads * plan::k_layout.threads;
@@ -10,7 +10,7 @@ class Engine {
   static constexpr int row_period = threads_per_matrix,
                        column_period = threads_per_matrix / plan::rows.threads;
 
-  INLINE explicit Engine(u32 rank) {
+  INLINE explicit FmaEngine(u32 rank) {
     sums_.coordinate.k = rank % plan::k_layout.threads;
     sums_.coordinate.column = rank / plan::k_layout.threads % plan::columns.threads;
     sums_.coordinate.row = rank / plan::k_layout.threads / plan::columns.threads;

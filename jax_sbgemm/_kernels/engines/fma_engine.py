@@ -41,7 +41,7 @@ class FmaEngine(Engine):
     def period(self, role: str) -> int:
         return self.threads_per_matrix // (1 if role == "A" else self.rows.threads)
 
-    def coordinate(self, rank: int, of_result: bool) -> tuple[int, int, int]:
+    def coordinate(self, rank: int, role: str) -> tuple[int, int, int]:
         line, k = divmod(rank, self.k.threads)
         return (*divmod(line, self.columns.threads), k)
 

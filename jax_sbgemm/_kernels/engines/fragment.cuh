@@ -9,7 +9,7 @@ struct Coordinate {
 
 // `Line` is ROW for A and COLUMN for B. Lines past the tile repeat its last ones, and their
 // results are dropped. Past its k, elements are zero.
-template <class Operand, int Line, ThreadLayout lines>
+template <class Operand, int Line, ThreadLayout lines, ThreadLayout k_layout = plan::k_layout>
 class Fragment {
  public:
   using T = typename Operand::Element;
@@ -76,7 +76,6 @@ class Fragment {
   }
 
  private:
-  static constexpr ThreadLayout k_layout = plan::k_layout;
   static constexpr int size = sizeof(T);
   static constexpr int k_span = k_layout.span();
   static constexpr int line_vector = Operand::layout.vector_along(Line, lines.run);

@@ -5,9 +5,9 @@
 
 #include "warp_tile.cuh"
 
-class Engine : public WarpTile {
+class LimbEngine : public WarpTile {
  public:
-  INLINE explicit Engine(u32 rank) : WarpTile(rank) {}
+  INLINE explicit LimbEngine(u32 rank) : WarpTile(rank) {}
 
   template <int Share = plan::rows.share>
   INLINE void multiply(const FragmentOfA& a, const FragmentOfB& b) {

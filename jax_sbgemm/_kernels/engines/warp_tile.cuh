@@ -36,17 +36,20 @@ class WarpTile {
   // a(i, k) and b(j, k) give the packed words.
   template <int Share, class A, class B, class Sum, class WordOfA, class WordOfB>
   static INLINE void accumulate(Sum (&sums)[down][across][4], WordOfA a, WordOfB b) {
-    constexpr int per_word = ceil_divide<int>(4, sizeof(A)),
-                  words = plan::k_layout.share / per_word;
+    constexpr int per_word = ceil_divide<int>(4, sizeof(A)), rows = Share / 2;
+    constexpr int words = least(plan::k_layout.share / per_word, 2), k_run = words * per_word;
 #pragma unroll
-    for (int i = 0; i < Share / 2; ++i) {
+    for (int product = 0; product < rows * plan::k_layout.share / k_run; ++product) {
+      const int i = product % rows, k = product / rows * k_run;
       decltype(a(0, 0)) left[2 * words], right[words];
 #pragma unroll
-      for (int nth = 0; nth < 2 * words; ++nth) left[nth] = a(2 * i + nth % 2, nth / 2 * per_word);
+      for (int nth = 0; nth < 2 * words; ++nth) {
+        left[nth] = a(2 * i + nth % 2, k + nth / 2 * per_word);
+      }
 #pragma unroll
       for (int j = 0; j < across; ++j) {
 #pragma unroll
-        for (int nth = 0; nth < words; ++nth) right[nth] = b(j, nth * per_word);
+        for (int nth = 0; nth < words; ++nth) right[nth] = b(j, k + nth * per_word);
         mma(A{}, B{}, sums[i][j], left, right);
       }
     }

@@ -51,9 +51,9 @@ class WarpTile(Engine):
         short, long = ("A", self.columns) if is_wide else ("B", self.rows)
         return self.threads_per_matrix // (long.threads // 8 if role == short else 1)
 
-    def coordinate(self, rank: int, of_result: bool) -> tuple[int, int, int]:
+    def coordinate(self, rank: int, role: str) -> tuple[int, int, int]:
         line, k = divmod(rank, self.k.threads)
-        return line, 2 * k if of_result else line, k
+        return line, line if role in "AB" else 2 * k, k
 
     @property
     def result_columns(self) -> ThreadLayout:

@@ -5,33 +5,24 @@
 
 #include "fragment.cuh"
 
-class Engine {
+class WarpgroupEngine {
  public:
   static constexpr int threads_per_matrix = 2 * tile_size<ROW>;
 
   // The shuffle shows the compiler that a warp's lanes agree.
-  INLINE explicit Engine(u32 rank) : rank_(rank), first_row_(shuffle<32>(rank / 128 * 64, 0)) {}
+  INLINE explicit WarpgroupEngine(u32 rank)
+      : rank_(rank), first_row_(shuffle<32>(rank / 128 * 64, 0)) {}
 
-  // The tiles stay in use until the products are awaited. Only the first `rows` are needed.
-  INLINE void start(const Tile<plan::A>& a, const Tile<plan::B>& b, u32 rows) {
-    if (first_row_ >= rows) return;
-    pin_sums();
-    begin_wgmmas();
-#pragma unroll
-    for (int k = 0; k < tile_size<K>; k += 16) {
-      wgmma<is_transposed<plan::A>, is_transposed<plan::B>>(
-          plan::A::Element{}, sums_, descriptor(a, first_row_, k), descriptor(b, 0, k));
-    }
-    commit_wgmmas();
+  // The tiles stay in use for `lag` more stages. Only the first `rows` are needed.
+  template <Role>
+  INLINE void advance(const Tile<plan::A>& a, const Tile<plan::B>& b, u32 rows) {
+    if (first_row_ < rows) start(a, b);
+    await<plan::lag>();
   }
 
-  // For each thread, after its copies have landed and before the barrier.
-  INLINE void publish() const { publish_to_wgmma(); }
-
-  template <int Pending>
-  INLINE void await() {
-    await_wgmmas<Pending>();
-    pin_sums();
+  template <Role>
+  INLINE void drain() {
+    await<0>();
   }
 
   INLINE Sums<plan::columns> finish() const {
@@ -61,6 +52,23 @@ class Engine {
     };
     u32 start = shared_address(tile.start()) / 16 + chunk(row_or_column, 0) + chunk(0, k);
     return u64{swizzle << 30 | next_lines} << 32 | (start + (next_panel << 16));
+  }
+
+  INLINE void start(const Tile<plan::A>& a, const Tile<plan::B>& b) {
+    pin_sums();
+    begin_wgmmas();
+#pragma unroll
+    for (int k = 0; k < tile_size<K>; k += 16) {
+      wgmma<is_transposed<plan::A>, is_transposed<plan::B>>(
+          plan::A::Element{}, sums_, descriptor(a, first_row_, k), descriptor(b, 0, k));
+    }
+    commit_wgmmas();
+  }
+
+  template <int Pending>
+  INLINE void await() {
+    await_wgmmas<Pending>();
+    pin_sums();
   }
 
   INLINE void pin_sums() {

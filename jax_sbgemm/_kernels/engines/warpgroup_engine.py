@@ -12,6 +12,18 @@ from jax_sbgemm._kernels.engines.engine import Engine, ThreadLayout
 from jax_sbgemm._kernels.engines.float_engine import FloatEngine
 
 
+def wgmma_macros(width: int) -> list[str]:
+    """See wgmma.cuh."""
+    sums = range(width // 2)
+    numbers = ", ".join(f"%{nth}" for nth in sums)
+    return [
+        f'#define WIDTH "{width:d}"',
+        f'#define SUMS "{numbers}"',
+        f"#define EACH_SUM(as, d) {', '.join(f'as(d[{nth}])' for nth in sums)}",
+        *(f'#define INPUT_{nth} "%{len(sums) + nth}"' for nth in range(6)),
+    ]
+
+
 @dataclass(frozen=True)
 class WarpgroupEngine(Engine):
     """It has no fragments. `rows` and `columns` lay out one warp's sums."""
@@ -39,8 +51,12 @@ class WarpgroupEngine(Engine):
     def period(self, role: str) -> int:
         return self.threads_per_matrix
 
-    def coordinate(self, rank: int, of_result: bool) -> tuple[int, int, int]:
+    def coordinate(self, rank: int, role: str) -> tuple[int, int, int]:
         return rank // 4, rank % 4, 0 * rank
+
+    @property
+    def macros(self) -> list[str]:
+        return wgmma_macros(self.columns.span)
 
     def step_events(self, formula: Formula, elements: float, gpu: Gpu) -> dict[str, float]:
         return {"instruction": 1}

@@ -4,5 +4,5 @@
 // kernel, reads it there in shared memory.
 
 KERNEL(leader::plan::threads, leader::plan::blocks_per_sm) void sbgemm(const Arguments arguments) {
-  leader::run<follower::TileProduct>(arguments, leader::locate(arguments, block_index()));
+  leader::run<BOTH, follower::TileProduct>(arguments, leader::locate(arguments, block_index()));
 }

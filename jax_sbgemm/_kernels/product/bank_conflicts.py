@@ -12,7 +12,7 @@ from jax_sbgemm._ir import ceil_divide
 from jax_sbgemm._kernels.calibration import PADDING_BYTE, PADDING_REQUEST, PADDING_SPLIT_SECTOR
 from jax_sbgemm._kernels.common.hardware import WARP, wavefronts_of_access
 from jax_sbgemm._kernels.common.layout import Layout, l2_requests, paddings, split_sectors
-from jax_sbgemm._kernels.common.problem import COLUMN, GROUP, RESULTS
+from jax_sbgemm._kernels.common.problem import GROUP, RESULTS
 from jax_sbgemm._kernels.engines.engine import Engine, ThreadLayout
 from jax_sbgemm._kernels.product.tiling import ProductTiling
 
@@ -39,7 +39,8 @@ def avoid_conflicts(tiling: _Tiling) -> _Tiling:
 def _with_other_runs(tiling: ProductTiling) -> list[Engine]:
     """Where rows cannot be padded freely, other runs may spread the lanes instead."""
     engine, a, b = tiling.engine, tiling.layouts["A"], tiling.layouts["B"]
-    if not any(each.skewed or each.dimensions[2].size * each.item_bytes % 16 for each in (a, b)):
+    is_odd = any(x.skewed or x.dimensions[2].size * x.item_bytes % 16 for x in (a, b))
+    if engine.has_fixed_runs or not is_odd:
         return [engine]
     along_k = [each for each in _other_runs(engine.k) if engine.allows_k_run(each.run, a)]
     runs = itertools.product(_other_runs(engine.rows), _other_runs(engine.columns), along_k)
@@ -106,7 +107,7 @@ def wavefronts(tiling: ProductTiling, role: str, layout: Layout) -> int:
     sizes, _, axis = tiling.tile
     merged = (axis, sizes[axis]) if axis in (first, second) else None
     engine, interleave = tiling.engine, tiling.members_interleave
-    lanes = _first_indices(engine, sizes[GROUP], interleave, merged, of_result=second == COLUMN)
+    lanes = _first_indices(engine, sizes[GROUP], interleave, merged, role)
     pitches = [layout.pitch(x) * (x in (first, second, GROUP)) for x in range(GROUP + 1)]
     addresses = np.dot(pitches, lanes) * layout.item_bytes
     return count * wavefronts_of_access(tuple(addresses.tolist()), width)
@@ -114,14 +115,14 @@ def wavefronts(tiling: ProductTiling, role: str, layout: Layout) -> int:
 
 @lru_cache(maxsize=256)
 def _first_indices(
-    engine: Engine, group: int, interleave: bool, merged: tuple[int, int] | None, of_result: bool
+    engine: Engine, group: int, interleave: bool, merged: tuple[int, int] | None, role: str
 ) -> np.ndarray:
     """The first row, column, k and member of each lane of a block's first warp."""
     lanes: Any = np.arange(WARP)
     member, rank = divmod(lanes, engine.threads_per_matrix)
     if interleave:
         rank, member = divmod(lanes, group)
-    row, column, k = engine.coordinate(rank, of_result)
+    row, column, k = engine.coordinate(rank, role)
     indices = [row * engine.rows.run, column * engine.columns.run, k * engine.k.run, member % group]
     if merged:
         axis, size = merged

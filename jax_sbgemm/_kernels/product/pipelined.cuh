@@ -4,12 +4,13 @@
 // stages. Where D's tile is too small to employ the block, `k_slices` groups of threads share each
 // k-tile (sliced-K). Where the tiles are too few to employ the GPU, several blocks share the
 // k-tiles (split-K), and a second launch adds their results. Every sum has a fixed order.
+//
+// With consumers, the first `plan::threads` are producers, and do no products. Both roles run the
+// same loops, so they meet at the same barriers.
 
 #include "epilogue.cuh"
 
 constexpr u32 threads_per_slice = separate_members * Engine::threads_per_matrix;
-// An engine that reads the tiles itself runs on, and may still be `lag` stages behind the block.
-constexpr bool is_asynchronous = plan::A::layout.swizzled;
 constexpr int lead = plan::stages - 1 - plan::lag;
 
 struct Stage {
@@ -150,59 +151,156 @@ INLINE void write_out(const Arguments& arguments, const Position& position, cons
   epilogue.store();
 }
 
-INLINE int next_slot(int slot) { return slot + 1 < plan::stages ? slot + 1 : 0; }
+// A persistent block takes one tile of D in every so many. It has no split, so SPLIT counts those.
+INLINE u32 count_splits(const Arguments& arguments) {
+  return plan::is_persistent ? 1 : extent<SPLIT>(arguments);
+}
 
-// `Partial` and `AnyEngine` are parameters, so that a branch which does not apply is not compiled.
-template <class... Follower, class Partial = plan::Partial, class AnyEngine = Engine>
-INLINE void run(const Arguments& arguments, const Position& position) {
-  u32 slice = thread_index() / threads_per_slice, task = thread_index() % threads_per_slice;
-  bool employed = plan::k_slices * threads_per_slice == plan::threads || slice < plan::k_slices;
-  int member =
-      plan::members_interleave ? task % separate_members : task / Engine::threads_per_matrix;
-  AnyEngine engine(plan::members_interleave ? task / separate_members
-                                            : task % Engine::threads_per_matrix);
+// The ring of stages, for one k-tile in every `count_splits`. Its copies run `lead` k-tiles ahead,
+// and on into a persistent block's next tile of D.
+template <Role role>
+class Ring {
+ public:
+  INLINE Ring(const Arguments& arguments, const Position& position, u32 tile)
+      : position_(position), tile_(tile), k_tile_(position.tile[SPLIT]) {
+#pragma unroll 1
+    for (int stage = 0; stage < lead; ++stage) prefetch(arguments);
+  }
 
-  // This block takes one k-tile in every `splits`.
-  u32 k_tiles = position.count_tiles(arguments, plan::LoopAxes{});
-  u32 splits = extent<SPLIT>(arguments);
-  u32 ahead = position.tile[SPLIT];
-  auto prefetch = [&](int slot) {
-    if (ahead < k_tiles) Stage(arguments, position, ahead, slot).fetch(arguments);
+  INLINE void prefetch(const Arguments& arguments) {
+    if constexpr (!role.copies) return;
+    const u32 k_tiles = position_.count_tiles(arguments, plan::LoopAxes{});
+    if (plan::is_persistent && k_tile_ == k_tiles) {
+      tile_ += extent<SPLIT>(arguments);
+      if (tile_ < position_.count_tiles(arguments, plan::GridAxes{})) {
+        position_ = locate(arguments, tile_), k_tile_ = 0;
+      }
+    }
+    if (k_tile_ < k_tiles) Stage(arguments, position_, k_tile_, free_slot_).fetch(arguments);
     commit_copies();
-    ahead += splits;
-  };
+    k_tile_ += count_splits(arguments);
+    free_slot_ = after(free_slot_);
+  }
 
-  if (ahead < k_tiles) (Follower(arguments, ahead).fetch(), ...);
+  // Returns the slot of the next k-tile, once this thread's copies have landed in it.
+  INLINE int await() {
+    if constexpr (role.copies) await_copies<lead - 1>();
+    return slot_ = after(slot_);
+  }
+
+ private:
+  static INLINE int after(int slot) { return slot + 1 < plan::stages ? slot + 1 : 0; }
+
+  Position position_;
+  u32 tile_, k_tile_;
+  int slot_ = -1, free_slot_ = 0;
+};
+
+// A thread's part in the block's products.
+struct Task {
+  template <Role role>
+  static INLINE Task of_thread() {
+    const u32 thread = thread_index() - (role.copies ? 0 : plan::threads);
+    const u32 own = thread % threads_per_slice, size = Engine::threads_per_matrix;
+    if (plan::members_interleave) {
+      return {thread / threads_per_slice, own % separate_members, own / separate_members};
+    }
+    return {thread / threads_per_slice, own / size, own % size};
+  }
+
+  INLINE bool is_employed() const {
+    constexpr int threads = plan::consumers ? plan::consumers : plan::threads;
+    return plan::k_slices * threads_per_slice == threads || slice < plan::k_slices;
+  }
+
+  u32 slice, member, rank;
+};
+
+// Returns a thread's sums over the block's k-tiles.
+template <class AnyEngine, class... Follower, Role role>
+INLINE auto sum_k_tiles(const Arguments& arguments, const Position& position, Ring<role>& ring,
+                        Task task) {
+  // Such an engine's products run on, and may still be `lag` stages behind the block.
+  constexpr bool uses_wgmma = requires(AnyEngine engine) { engine.template drain<role>(); };
+  AnyEngine engine(task.rank);
+  const u32 k_tiles = position.count_tiles(arguments, plan::LoopAxes{});
 #pragma unroll 1
-  for (int slot = 0; slot < lead; ++slot) prefetch(slot);
-  int slot = 0, free_slot = lead;
-#pragma unroll 1
-  for (u32 k_tile = position.tile[SPLIT]; k_tile < k_tiles; k_tile += splits) {
-    await_copies<lead - 1>();
-    if constexpr (is_asynchronous) engine.publish();
+  for (u32 k_tile = position.tile[SPLIT]; k_tile < k_tiles; k_tile += count_splits(arguments)) {
+    const int slot = ring.await();
+    if constexpr (uses_wgmma) publish_to_wgmma();
     synchronize_block();
-    prefetch(free_slot);
+    ring.prefetch(arguments);
     Stage stage(arguments, position, k_tile, slot);
-    if constexpr (is_asynchronous) {
-      engine.start(stage.tile<plan::A>(arguments), stage.tile<plan::B>(arguments),
-                   position.count<ROW>(arguments));
-      engine.template await<plan::lag>();
-    } else if (employed) {
-      stage.multiply(arguments, engine, slice, member);
+    if constexpr (uses_wgmma) {
+      engine.template advance<role>(stage.tile<plan::A>(arguments), stage.tile<plan::B>(arguments),
+                                    position.count<ROW>(arguments));
+    } else if (role.multiplies && task.is_employed()) {
+      stage.multiply(arguments, engine, task.slice, task.member);
     }
     (follow(Follower(arguments, k_tile, stage.shared_tile(arguments))), ...);
-    free_slot = plan::lag == 0 ? slot : next_slot(free_slot);
-    slot = next_slot(slot);
   }
-  if constexpr (is_asynchronous) engine.template await<0>();
-
-  // From here on the stages' memory is reused.
+  if constexpr (uses_wgmma) engine.template drain<role>();
+  // From here on the epilogue may reuse their memory.
   synchronize_block();
-  auto sums = engine.finish();
+  return engine.finish();
+}
+
+// Sums past the problem's edge do not count, as they may be of a neighbour's elements.
+template <class Sums>
+INLINE bool are_finite(const Arguments& arguments, const Position& position, const Sums& sums) {
+  const int rows = position.count<ROW>(arguments) - sums.coordinate.row * plan::rows.run;
+  const int columns =
+      position.count<COLUMN>(arguments) - sums.coordinate.column * Sums::columns.run;
+  auto are_all = [&](bool only_inside) {
+    plan::Accumulator zeros[2] = {};
+#pragma unroll
+    for (int nth = 0; nth < plan::rows.share * Sums::columns.share; ++nth) {
+      const int i = nth % plan::rows.share, j = nth / plan::rows.share;
+      bool inside = index_offset<plan::rows>(i) < rows && index_offset<Sums::columns>(j) < columns;
+      if (inside || !only_inside) multiply_add(zeros[nth % 2], sums.value[i][j], {});
+    }
+    return is_zero(zeros[0] + zeros[1]);
+  };
+  return are_all(false) || are_all(true);
+}
+
+// `Partial` and `AnyEngine` are parameters, so that a branch which does not apply is not compiled.
+template <class... Follower, Role role, class Partial = plan::Partial, class AnyEngine = Engine>
+INLINE void run_tile(const Arguments& arguments, const Position& position, u32 tile,
+                     Ring<role>& ring) {
+  const Task task = Task::of_thread<role>();
+  auto sums = sum_k_tiles<AnyEngine, Follower...>(arguments, position, ring, task);
+  if constexpr (requires { sizeof(typename AnyEngine::Fallback); }) {
+    if (synchronize_block_or(role.multiplies && !are_finite(arguments, position, sums))) {
+      if constexpr (role.copies) await_copies<0>();
+      synchronize_block();
+      ring = Ring<role>(arguments, position, tile);
+      sums = sum_k_tiles<typename AnyEngine::Fallback>(arguments, position, ring, task);
+    }
+  }
   if constexpr (plan::k_slices > 1) add_k_slices(sums);
+  const bool has_sums = role.multiplies && task.slice == 0;
   if constexpr (Tile<Partial>::present) {
     if (position.is_partial)
-      return write_out<Partial>(arguments, position, sums, slice == 0, member);
+      return write_out<Partial>(arguments, position, sums, has_sums, task.member);
   }
-  write_out<plan::D>(arguments, position, sums, slice == 0, member);
+  write_out<plan::D>(arguments, position, sums, has_sums, task.member);
+}
+
+template <Role role, class... Follower>
+INLINE void run(const Arguments& arguments, const Position& position) {
+  const u32 k_tile = position.tile[SPLIT];
+  if (k_tile < position.count_tiles(arguments, plan::LoopAxes{})) {
+    (Follower(arguments, k_tile).fetch(), ...);
+  }
+  Ring<role> ring(arguments, position, block_index());
+  if constexpr (plan::is_persistent) {
+    const u32 tiles = position.count_tiles(arguments, plan::GridAxes{});
+#pragma unroll 1
+    for (u32 tile = block_index(); tile < tiles; tile += extent<SPLIT>(arguments)) {
+      run_tile(arguments, locate(arguments, tile), tile, ring);
+    }
+  } else {
+    run_tile<Follower...>(arguments, position, block_index(), ring);
+  }
 }

@@ -77,10 +77,20 @@ class ProductPlan(ProductTiling):
             *stub.constants("int", k_slices=self.k_slices, stages=self.stages, lag=self.lag),
             *stub.constants("int", stage_bytes=self.stage_bytes, unroll=unroll),
             *stub.constants("bool", members_interleave=self.members_interleave),
+            *stub.constants(
+                "bool", is_persistent=self.is_persistent, producers_split=self.producers_split
+            ),
             *stub.constants("ThreadLayout", **layouts),
         ]
         plan = stub.plan_namespace(tilings, nth, lines, offset)
-        return [plan, stub.include(engine.header), stub.include(self.header)]
+        chosen = f"using Engine = {type(engine).__name__};"
+        return [
+            plan,
+            *engine.macros,
+            stub.include(engine.header),
+            chosen,
+            stub.include(self.header),
+        ]
 
 
 AnyPlan = TypeVar("AnyPlan", bound=ProductPlan)

@@ -13,7 +13,8 @@ def fastest_first(tilings: Iterable[AnyPlan], gpu: Gpu) -> Iterator[AnyPlan]:
     queue = []
     for nth, tiling in enumerate(tilings):
         # Variants of one tile that agree in these copy alike.
-        kind = id(tiling.tile_facts), tiling.blocks_per_sm, tiling.stages, tiling.splits
+        occupancy = tiling.blocks_per_sm, tiling.stages, tiling.splits
+        kind = type(tiling), id(tiling.tile_facts), occupancy
         if kind not in copying:
             copying[kind] = tiling.least_seconds(gpu)
         queue.append((copying[kind], False, nth, tiling))

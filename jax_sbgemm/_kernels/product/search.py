@@ -21,8 +21,10 @@ from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 from jax_sbgemm._kernels.product.plan import AnyPlan, ProductPlan
 from jax_sbgemm._kernels.product.ranking import fastest_first
 from jax_sbgemm._kernels.product.small import SmallTiling
+from jax_sbgemm._kernels.product.splitting import SplittingTiling
 from jax_sbgemm._kernels.product.tile_shapes import has_small_matrices
 
+# Those whose costs are fitted to benchmarks/h100/tilings.csv.
 KERNELS: tuple[type[ProductPlan], ...] = (SmallTiling, PipelinedTiling)
 
 _MOST_SCRATCH_BYTES = 32 << 20
@@ -97,8 +99,9 @@ def finalists(tilings: Iterable[AnyPlan], gpu: Gpu, count: int = FINALISTS) -> l
 
 
 def candidates(formula: Formula, gpu: Gpu, may_split: bool = True) -> Iterator[ProductPlan]:
+    kernels: tuple[type[ProductPlan], ...] = (*KERNELS, SplittingTiling)
     for problem in problems(formula, may_split):
-        for kernel in KERNELS:
+        for kernel in kernels:
             for tile in dict.fromkeys(kernel.tile_shapes(problem)):
                 for tiling in tilings_of(kernel, problem, tile, gpu):
                     if not problem.split:

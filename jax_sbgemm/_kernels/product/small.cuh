@@ -88,7 +88,7 @@ class TileProduct {
   Epilogue<> epilogue_;
 };
 
-template <class... Follower>
+template <Role, class... Follower>
 INLINE void run(const Arguments& arguments, const Position& position) {
   auto take = [](const auto&... k_tiles) {
     (k_tiles.fetch(), ...);

@@ -24,6 +24,8 @@ class ProductTiling(Tiling):
     k_slices: int = 1  # The groups of threads that share a k-tile, in sliced-K.
     stages: int = 1  # The k-tiles in shared memory at once.
     lag: int = 0  # Those of them that an asynchronous engine may still read.
+    producers_split: bool = False  # See splitting_engine.cuh.
+    is_persistent: bool = False  # Whether the grid is one wave, whose blocks take several tiles.
 
     is_pipelined: ClassVar[bool] = False
 

@@ -19,6 +19,7 @@ from jax_sbgemm._kernels.ragged.problem import labelled, problem_of
 from jax_sbgemm._kernels.ragged.tiling import (
     RaggedPipelinedTiling,
     RaggedSmallTiling,
+    RaggedSplittingTiling,
     RaggedTiling,
     RaggedWarpgroupTiling,
 )
@@ -27,6 +28,7 @@ KERNELS: tuple[type[RaggedTiling], ...] = (
     RaggedSmallTiling,
     RaggedPipelinedTiling,
     RaggedWarpgroupTiling,
+    RaggedSplittingTiling,
 )
 _Guard = Callable[[jax.Array], jax.Array]
 

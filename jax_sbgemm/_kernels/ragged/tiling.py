@@ -19,6 +19,7 @@ from jax_sbgemm._kernels.product.cost import Work
 from jax_sbgemm._kernels.product.pipelined import PipelinedTiling
 from jax_sbgemm._kernels.product.plan import ProductPlan
 from jax_sbgemm._kernels.product.small import SmallTiling
+from jax_sbgemm._kernels.product.splitting import SplittingTiling
 from jax_sbgemm._kernels.product.warpgroup import WarpgroupTiling
 from jax_sbgemm._kernels.ragged.cut import Cut, cut_rows, filling_stretches
 from jax_sbgemm._kernels.ragged.problem import (
@@ -147,7 +148,9 @@ class RaggedTiling(ProductPlan):
         return MAY_SPILL + stub.source([self], *lines, stub.include("ragged"))
 
     def as_compiled(self, registers: int, shared_bytes: int, gpu: Gpu) -> Self:
-        return self.sized_for(occupancy(self.threads, registers, shared_bytes, gpu) or 1, gpu)
+        return self.sized_for(
+            occupancy(self.threads + self.consumers, registers, shared_bytes, gpu) or 1, gpu
+        )
 
     def launch(self, registers: int, gpu: Gpu) -> Launch:
         """Of a tiling that is `as_compiled` already."""
@@ -162,7 +165,7 @@ class RaggedTiling(ProductPlan):
         given = {PARTS: self.part_numbers, STRETCH: self.cut.size, SHORT: self.cut.longest_short}
         return Launch(
             results,
-            self.threads,
+            self.threads + self.consumers,
             self.shared_bytes,
             axis_of_dimension(axes, labels),
             [dtype.itemsize for dtype in dtypes],
@@ -192,6 +195,10 @@ class RaggedPipelinedTiling(RaggedTiling, PipelinedTiling):
 
 class RaggedWarpgroupTiling(RaggedTiling, WarpgroupTiling):
     """Its tiles have 64 rows or more, so none is cut down for short groups."""
+
+
+class RaggedSplittingTiling(RaggedTiling, SplittingTiling):
+    """Its blocks are not persistent, as each has to find its rows."""
 
 
 def _with_fewer_rows(problem: Problem, tiles: Iterable[TileShape]) -> Iterator[TileShape]:

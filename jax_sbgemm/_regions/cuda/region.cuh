@@ -62,7 +62,8 @@ INLINE bool any_in_block(bool it_is) { return warp_ballot(synchronize_block_or(i
 
 template <u64 Lanes, u64... Later>
 INLINE bool is_among(int lane) {
-  if constexpr (sizeof...(Later) > 0) return lane < 64 ? Lanes >> lane & 1 : is_among<Later...>(lane - 64);
+  if constexpr (sizeof...(Later) > 0)
+    return lane < 64 ? Lanes >> lane & 1 : is_among<Later...>(lane - 64);
   return Lanes >> lane & 1;
 }
 

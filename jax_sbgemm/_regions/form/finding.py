@@ -1,5 +1,6 @@
 """Partitions a jaxpr: takes the regions that pay, one after another."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,9 @@ def may_have_regions(jaxpr: core.Jaxpr) -> bool:
 
 def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     graph = Graph(opening.simplified(jaxpr))
+    with faults.costing_a_region():
+        if not search.is_split and (narrowed := narrow(graph.jaxpr)) is not graph.jaxpr:
+            graph = Graph(opening.simplified(narrowed))
     if rearranged := whiles.rearrange(graph, place, search):
         graph = Graph(jaxpr := opening.simplified(rearranged))
     if place is Place.LOOP and _waits_for_launches(graph, search.processor):
@@ -74,7 +78,7 @@ def with_regions(jaxpr: core.Jaxpr, place: Place, search: Search) -> Partition:
     stages: Sequence[Stage] = STAGES if any(map(is_editable, graph.jaxpr.eqns)) else ()
     with faults.costing_a_region():
         if not search.is_split:
-            stages = (Stage([narrow], suits_xla=True), Stage([hoist_rolls]), *stages)
+            stages = (Stage([hoist_rolls]), *stages)
         best = _rewritten(graph.jaxpr, best, search, stages)
         if best.regions and not search.is_split:
             best = Partition(*assemble(best.jaxpr, best.regions, search), best.refusals)
@@ -91,7 +95,7 @@ def _rewritten(
         return id(equation.params) not in known and _is_work(equation)
 
     processor, originals = search.processor, (flat, best.jaxpr)
-    for alternatives, saves_only_traffic, suits_xla in stages:
+    for alternatives, saves_only_traffic in stages:
         if not (rewritten := [new for each in alternatives if (new := each(flat)) is not flat]):
             continue
         if (seconds := estimates.seconds(best.jaxpr, processor)) < 2 * _LEAST_SAVING:
@@ -104,15 +108,13 @@ def _rewritten(
                 and seconds - estimates.saved_traffic(old, new, processor) > wanted
             ):
                 continue
-            trial = None if suits_xla else _Trial(is_new_work, best.refusals)
-            partition = _partition(Graph(new), search, trial)
-            if trial and any(map(is_new_work, partition.jaxpr.eqns)):
+            partition = _partition(Graph(new), search, _Trial(is_new_work, best.refusals))
+            if any(map(is_new_work, partition.jaxpr.eqns)):
                 continue
             own = estimates.seconds(partition.jaxpr, processor)
             most_bytes = max(map(estimates.peak_bytes, originals))
             if own < wanted and estimates.peak_bytes(partition.jaxpr) <= most_bytes:
                 flat, best, wanted = new, partition, own
-                known |= {id(each.params) for each in flat.eqns if suits_xla}
     return best
 
 
@@ -125,18 +127,27 @@ def _is_work(equation: Any) -> bool:
 
 def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Partition:
     flat, found, refusals = graph.jaxpr, dict[int, Found](), dict[core.Var, str]()
-    tried = set[int]()  # By `id`. Growing from these again would only find the same.
+    # By `id` and number of problems. Growing from these again would only find the same.
+    tried = set[tuple[int, int]]()
     waiting = [flat.eqns[nth] for nth in reversed(starts.in_order(graph))]
     while waiting:
-        if (nth := graph.position(start := waiting.pop())) is None or (
-            id(start) in tried and not is_apart(start)
-        ):
+        if (nth := graph.position(start := waiting.pop())) is None:
             continue
         if trial and not trial.is_new(start) and start.outvars[0] in trial.refusals:
             refusals[start.outvars[0]] = trial.refusals[start.outvars[0]]
             continue
         with faults.costing_a_region():
-            batches = starts.batches(graph, nth)
+            batches, sizes = starts.batches(graph, nth), graph.sizes(nth)
+            if batches and not is_apart(start):
+                counts = (math.prod(sizes[x] for x in each) for each in batches)
+                if not (
+                    batches := [
+                        x
+                        for x, n in zip(batches, counts, strict=True)
+                        if (id(start), n) not in tried
+                    ]
+                ):
+                    continue
             growths = [Growth.of(graph, nth, each, not search.is_split) for each in batches]
             chosen = filter(None, (choose(graph, each, search) for each in growths))
             best = max(chosen, key=lambda x: x.saved_seconds, default=None)
@@ -149,7 +160,10 @@ def _partition(graph: Graph, search: Search, trial: _Trial | None = None) -> Par
                 found[id(call.params)] = best
                 waiting.append(start)  # A nested region may have left it out.
             else:
-                tried.update(id(x.equation) for each in growths for x in each.members().values())
+                for each in growths:
+                    tried.update(
+                        (id(x.equation), math.prod(each.extents)) for x in each.members().values()
+                    )
                 obstacles = (each.obstacles.get(nth) for each in growths)
                 refusals[start.outvars[0]] = next(obstacles, "its arrays are too large") or UNPAID
                 if trial and is_apart(start) and trial.is_new(start):

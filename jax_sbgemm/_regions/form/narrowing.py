@@ -91,9 +91,18 @@ def _narrowed(equation: Any, box: Box) -> list[Box] | None:
         return [tuple(range(a + x[0] * by, a + x[-1] * by + 1, by) for x, (a, by) in pairs), box]
     if equation.primitive is lax.reshape_p and views.result_axes(equation) is None:
         return None
+    if equation.primitive is lax.dot_general_p:
+        box = tuple(map(_at_least_two, box, _whole(equation.outvars[0])))
     own = {x: part for x, part in zip(operation.labels[-1], box, strict=True) if x is not None}
     arrays = zip((*equation.invars, *equation.outvars), operation.labels, strict=True)
     return [tuple(map(own.get, labels, _whole(atom))) for atom, labels in arrays]
+
+
+def _at_least_two(part: range, whole: range) -> range:
+    """XLA would fuse a product with a vector into its consumers, and repeat it for each."""
+    return (
+        part if len(part) > 1 else whole[part.start :][:2] if part.stop < len(whole) else whole[-2:]
+    )
 
 
 def _around(atom: Any, *boxes: Box) -> Box | None:

@@ -133,12 +133,12 @@ class Scalar:
         if dtype == self.dtype:
             return self
         code, single = self.code, _REALS[0]
-        if code.is_for_gpu and self.dtype == single and dtype.name == "bfloat16":
-            if rough := _ROUGHLY.get(self.opcode):
-                return code.apply(Opcode.CONVERT, dtype, code.apply(rough, single, *self.operands))
-        elif code.is_for_gpu and self.opcode is Opcode.CONVERT and self.dtype.name == "bfloat16":
-            if dtype == self.operands[0].dtype == single:
-                return code.apply(Opcode.NEAREST_BF16, single, *self.operands)
+        names = (self.dtype.name, dtype.name) if code.is_for_gpu else None
+        if names == ("float32", "bfloat16") and (rough := _ROUGHLY.get(self.opcode)):
+            return code.apply(Opcode.CONVERT, dtype, code.apply(rough, single, *self.operands))
+        is_rounded = self.opcode is Opcode.CONVERT and self.operands[0].dtype == single
+        if names == ("bfloat16", "float32") and is_rounded:
+            return code.apply(Opcode.NEAREST_BF16, single, *self.operands)
         return code.apply(Opcode.CONVERT, dtype, self)
 
 

@@ -68,7 +68,6 @@ def _fuse_through_producers(jaxpr: core.Jaxpr) -> core.Jaxpr:
 class Stage(NamedTuple):
     alternatives: Sequence[Rewrite]  # At most one is kept, for all of a jaxpr's scans.
     saves_only_traffic: bool = False  # If so, the gain has a bound that needs no planning.
-    suits_xla: bool = False  # If not, regions must take all the work that it makes.
 
 
 STAGES = (

@@ -42,8 +42,8 @@ struct Thread {
   unsigned block, exchanges[33];
   std::deque<std::vector<Copy>> groups{1};
   // Each with what it adds to the sums.
-  std::deque<std::vector<std::pair<Wgmma, std::vector<float>>>> wgmmas{1};
-  bool is_published, was_published_at_barrier;
+  std::deque<std::vector<std::pair<Wgmma, std::vector<double>>>> wgmmas{1};
+  bool has_unpublished_copies;
 };
 
 struct Barrier {
@@ -60,6 +60,8 @@ char* shared;
 std::vector<Thread> threads;
 unsigned running;
 char stacks[kMostThreads][256 << 10];
+// Whether any thread came to the barrier with unpublished copies, for two rounds in turn.
+bool unpublished[2];
 Barrier whole_block, teams[33][kMostThreads];
 // Two sets for each size of team, so that a fast thread's next message cannot overwrite one still
 // being read.
@@ -133,7 +135,9 @@ char* shared_memory() { return shared; }
 void synchronize_block() {
   static void* rounds[2];
   void* round = &rounds[whole_block.round % 2];
-  threads[running].was_published_at_barrier = threads[running].is_published;
+  bool& is_unpublished = unpublished[whole_block.round % 2];
+  is_unpublished =
+      (whole_block.arrived && is_unpublished) || threads[running].has_unpublished_copies;
   if (__tsan_release) __tsan_release(round);
   Meet(whole_block, launch.threads);
   if (__tsan_acquire) __tsan_acquire(round);
@@ -170,7 +174,7 @@ void start_copy(void* to, const void* from, int valid, int bytes) {
 void commit_copies() { threads[running].groups.emplace_back(); }
 
 void finish_copies(unsigned pending) {
-  threads[running].is_published = false;
+  threads[running].has_unpublished_copies = true;
   for (auto& groups = threads[running].groups; groups.size() > pending + 1; groups.pop_front()) {
     for (const Copy& copy : groups.front()) {
       // Like compute-sanitizer, count a partial copy as a read of the whole chunk.
@@ -180,10 +184,10 @@ void finish_copies(unsigned pending) {
   }
 }
 
-void publish_copies() { threads[running].is_published = true; }
+void publish_copies() { threads[running].has_unpublished_copies = false; }
 
 void start_wgmma(const Wgmma& wgmma) {
-  Require(threads[running].was_published_at_barrier, "a wgmma of copies that were not published");
+  Require(!unpublished[(whole_block.round + 1) % 2], "a wgmma of copies that were not published");
   threads[running].wgmmas.back().emplace_back(wgmma, ThreadsProduct(wgmma, shared, running));
 }
 
@@ -193,9 +197,9 @@ void finish_wgmmas(unsigned pending) {
   for (auto& groups = threads[running].wgmmas; groups.size() > pending + 1; groups.pop_front()) {
     for (const auto& [wgmma, product] : groups.front()) {
       bool is_same = !std::memcmp(ThreadsProduct(wgmma, shared, running).data(), product.data(),
-                                  product.size() * sizeof(float));
+                                  product.size() * sizeof(double));
       Require(is_same, "a factor changed under a wgmma");
-      for (size_t nth = 0; nth < product.size(); ++nth) wgmma.sums[nth] += product[nth];
+      AddToSums(wgmma, product);
     }
   }
 }

@@ -12,11 +12,15 @@ struct Factor {
   bool transposed;
 };
 
+enum Type { F16, BF16, I8, U8 };
+
 struct Wgmma {
-  float* sums;
+  void* sums;
   int columns;
-  bool is_bf16;
+  Type type;
+  bool adds;
   Factor a, b;
+  unsigned rows[2][8];  // The thread's two of A, if that has no descriptor.
 };
 
 unsigned thread_index();

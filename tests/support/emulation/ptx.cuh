@@ -33,6 +33,14 @@ void await_copies() {
   block::finish_copies(Pending);
 }
 
+inline void publish_to_wgmma() { block::publish_copies(); }
+
+template <int Registers>
+void give_up_registers() {}
+
+template <int Registers>
+void take_registers() {}
+
 template <int Lanes>
 u32 shuffle_xor(u32 word, int distance) {
   return block::exchange({word}, Lanes)[thread_index() % Lanes ^ distance].word[0];
