@@ -91,7 +91,7 @@ def test_a_whole_expression_is_one_region(f, shapes):
         (jnp.linalg.inv, [(0, 3, 3)], {}),
         (lambda a, b: a @ b + a, [(LARGE, 8, 8)] * 2, {}),
         (lambda a, v: jnp.matvec(a, jnp.sin(v)), [(LARGE, 8, 8), (LARGE, 8)], {}),
-        (sandwich, [(LARGE, 64, 64)] * 2, {"dtype": "bfloat16"}),
+        (sandwich, [(LARGE, 129, 129)] * 2, {"dtype": "bfloat16"}),
         (lambda a: sb.matmul(sb.matmul(a, a, route="xla"), a, route="xla"), [(LARGE, 3, 3)], {}),
     ],
 )

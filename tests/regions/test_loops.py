@@ -194,9 +194,9 @@ def test_its_stacks_are_written_where_a_branch_drops_its_carry():
     "f",
     [
         lambda x, stack: smoothed(x, jnp.cos(stack + (x @ x)[None])),
-        lambda x, stack: smoothed(x @ jnp.cos(stack)[0], stack),
+        lambda x, stack: (smoothed(x @ (y := jnp.cos(stack))[0], stack), y),
         lambda x, stack: (y := smoothed(x, stack))[0] @ jnp.cos(y[1])[0],
-        lambda x, stack: smoothed(x, stack)[0] @ jnp.cos(stack)[-1],
+        lambda x, stack: (smoothed(x, stack)[0] @ (y := jnp.cos(stack))[-1], y),
     ],
     ids=["makes", "reads before", "reads the result", "reads after"],
 )
