@@ -197,8 +197,10 @@ class RaggedWarpgroupTiling(RaggedTiling, WarpgroupTiling):
     """Its tiles have 64 rows or more, so none is cut down for short groups."""
 
 
-class RaggedSplittingTiling(RaggedTiling, SplittingTiling):
+class RaggedSplittingTiling(RaggedPipelinedTiling, SplittingTiling):
     """Its blocks are not persistent, as each has to find its rows."""
+
+    tile_shapes = staticmethod(SplittingTiling.tile_shapes)
 
 
 def _with_fewer_rows(problem: Problem, tiles: Iterable[TileShape]) -> Iterator[TileShape]:
