@@ -67,6 +67,7 @@ class SplittingCosts(NamedTuple):
     tile: float = 1300
     result_byte: float = 0.048
     result_copy: float = 0.093
+    with_c: float = 1.4  # A factor on those three, for the wait for C.
     k_tile: float = 280
     multiplying: float = 1.09  # A factor on the tensor cores' least time.
     total: float = 0.0047  # For each sum that is added to its total.

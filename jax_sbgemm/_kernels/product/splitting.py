@@ -114,10 +114,13 @@ class SplittingTiling(PipelinedTiling):
             + rates.load_of_b * b.elements / max(b.vector_along(K), engine.columns.run)
         )
         storing = d.elements * d.item_bytes * (rates.result_byte + rates.result_copy / d.copy_bytes)
-        tile = (rates.tile + storing) * (1 + ("C" in self.layouts))
+        tile = rates.tile + storing
         busy = work.blocks * (work.k_tiles * k_tile + tile + rates.start * (not self.is_persistent))
         launches = COSTS.launch + rates.start + SECOND_LAUNCH_CYCLES * self.problem.split
-        return (launches + cost.overlap(COSTS.gpu_overlap, work.memory, busy)) / gpu.clock
+        # An SM has one block, so all of it waits for C's tile.
+        waiting = work.blocks * tile * rates.with_c * ("C" in self.layouts)
+        overlapped = cost.overlap(COSTS.gpu_overlap, work.memory, busy)
+        return (launches + waiting + overlapped) / gpu.clock
 
     def stub(self) -> str:
         """Its one block has all the registers already, so compiling again would gain none."""
