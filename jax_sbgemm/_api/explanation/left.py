@@ -10,7 +10,7 @@ from jax_sbgemm._compat import jaxprs, sources, tags
 from jax_sbgemm._ir import Device
 from jax_sbgemm._jaxprs.baseline import Cost
 from jax_sbgemm._jaxprs.dataflow import Dataflow, count_bytes
-from jax_sbgemm._regions.form import control_flow, finding
+from jax_sbgemm._regions.form import control_flow, finding, starts
 from jax_sbgemm._regions.form.axes import LONGEST_SIDE
 from jax_sbgemm._regions.form.bodies import for_kernel
 from jax_sbgemm._regions.ops import PRIMITIVES, is_decomposition, is_heavy, operation_of
@@ -57,8 +57,12 @@ class Reasons:
         if not self._has_regions:
             return "regions need a CPU or an NVIDIA GPU of sm_80 or later, and our kernels"
         sides = () if has_blocks else equation.invars[0].aval.shape[-2:]
-        if any(isinstance(each, int) and each > LONGEST_SIDE for each in sides):
-            return f"regions take matrices of up to {LONGEST_SIDE}x{LONGEST_SIDE}"
+        longest = LONGEST_SIDE
+        if name == "dot_general":
+            dtype = equation.outvars[0].aval.dtype
+            longest = starts.longest_side_of_a_product(dtype, on_gpu=bool(self._device.gpu))
+        if any(isinstance(each, int) and each > longest for each in sides):
+            return f"regions take matrices of up to {longest}x{longest}"
         if is_decomposition(name) and not operation_of(equation):
             return "regions do not take its size or its parameters"
         refusals = (self._decisions.refusals.get(each) for each in equation.outvars[:1])

@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from jax_sbgemm._compat import platforms
 from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
@@ -39,11 +41,16 @@ def batches(graph: Graph, start: int) -> list[list[Hashable]]:
     """Lists its possible batches: its long axes, alone or with those that all its arrays have."""
     found = _batches(graph, start, LONGEST_SIDE)
     operation: Any = graph.operation(start)
+    if found or operation.kind != "product":
+        return found
     dtype = graph.equations[start].outvars[0].aval.dtype
+    longest = longest_side_of_a_product(dtype, on_gpu=platforms.planned() != "cpu")
+    return [*filter(None, _batches(graph, start, longest))]
+
+
+def longest_side_of_a_product(dtype: np.dtype, on_gpu: bool) -> int:
     is_narrow = not dtypes.is_integer(dtype) and not dtypes.is_double(dtype)
-    if not found and operation.kind == "product" and is_narrow and platforms.planned() != "cpu":
-        return [*filter(None, _batches(graph, start, LONGEST_SIDE_OF_A_PRODUCT))]
-    return found
+    return LONGEST_SIDE_OF_A_PRODUCT if is_narrow and on_gpu else LONGEST_SIDE
 
 
 def _batches(graph: Graph, start: int, longest: int) -> list[list[Hashable]]:
