@@ -104,7 +104,9 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     os.environ["SBGEMM_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
-    if not HAS_GPU:  # Many tests have the same small programs, and some clear JAX's other caches.
+    # Many tests have the same small programs, and some clear JAX's other caches. What was compiled
+    # for an absent GPU cannot be loaded.
+    if not HAS_GPU and not compiling.is_installed():
         jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
