@@ -36,6 +36,8 @@ def host() -> Cpu:
     features = llvm.get_host_cpu_features()
     if lacking := [each for each in _NEEDED[architecture] if not features.get(each)]:
         raise NativeError(f"kernels need {' and '.join(lacking)}, which this processor lacks")
+    if "sse4a" in features:  # It has no VEX forms, and one among AVX takes hundreds of cycles.
+        features["sse4a"] = False
     return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
 
 

@@ -69,6 +69,10 @@ class Cpu:
         return {"+avx512bw", "+avx512vnni", "+avx512vbmi"} <= {*self.features.split(",")}
 
     @property
+    def has_avx512(self) -> bool:
+        return self.vector_bytes == 64
+
+    @property
     def registers(self) -> int:
         return 16 if self.vector_bytes == 32 else 32
 

@@ -175,7 +175,8 @@ L2_OVER_MEMORY, L2_BYTES = 1.7, 50e6  # The first is in bandwidth.
 CPU_CLOCK, CPU_CALL = 3e9, 4e-7
 CPU_ELEMENT = 5  # Cycles to move a vector of one element between an array and scratch memory.
 # XLA's products: the cycles for each matrix, and the 32-bit multiply-adds in a cycle.
-CPU_LOOP, CPU_OLDER_LOOP, CPU_LIBRARY, CPU_COMPLEX_LIBRARY = (8, 4), (8, 2), (100, 16), (350, 16)
+CPU_LOOP, CPU_OLDER_LOOP, CPU_LIBRARY, CPU_COMPLEX_LIBRARY = (8, 4), (8, 2), (100, 16), (350, 12)
+CPU_XLA_VECTOR_BYTES = 32  # XLA uses no wider ones.
 CPU_NARROW_ROW = 20  # Cycles for each row of one large product with a short sum, in an older XLA.
 LAPACK = {
     "cholesky": (4e-8, 3e-9),
@@ -187,6 +188,11 @@ LAPACK = {
     **dict.fromkeys(("geqrf", "householder_product"), (1e-7, 1.2e-8)),
     **dict.fromkeys(("eig", "schur"), (1e-6, 2e-7)),
 }
+
+
+def vector_rate(cpu: Cpu) -> float:
+    """Returns a core's vector instructions in a second. It has more units for narrower vectors."""
+    return CPU_CLOCK * (1 if cpu.has_avx512 else 2)
 
 
 class Overheads(NamedTuple):

@@ -7,9 +7,9 @@ import jax
 
 from jax_sbgemm._compat import versions
 from jax_sbgemm._ir import Cpu, Formula, ceil_divide, dtypes, round_up, unique, within, without
-from jax_sbgemm._ir.geometry import find_geometry, long_labels
+from jax_sbgemm._ir.geometry import Geometry, find_geometry, long_labels
 from jax_sbgemm._kernels import calibration
-from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, CPU_ELEMENT
+from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, CPU_ELEMENT, vector_rate
 
 MOST_NUMBERS = 1024  # Of one problem in an array. A complex element counts twice.
 _MOST_TERMS_BY_ROWS = 16**3  # Up to here, a kernel with rows for vectors keeps pace with its FMAs.
@@ -75,11 +75,16 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
         of_matrix, rate = calibration.CPU_LOOP
         if k == 1 or (m == n == 1 and dtypes.is_integer(formula.dtype)):
             of_matrix = 0  # XLA makes it elementwise, with the batch in vectors.
+        if k == 1 and n * formula.accumulator.itemsize % calibration.CPU_XLA_VECTOR_BYTES == 0:
+            fmas = 0
     elif batch and (max(m, n, k) < 8 if loops_well else min(m, n, k) < 4):
         of_matrix, rate = calibration.CPU_LOOP if loops_well else calibration.CPU_OLDER_LOOP
     else:
         of_matrix, rate = calibration.CPU_LIBRARY
-        rate //= 1 + dtypes.is_integer(formula.dtype)
+        if not dtypes.is_integer(formula.dtype):
+            rate //= 1 + _is_turned(geometry)
+        elif formula.dtype.itemsize > 2 or n % calibration.CPU_XLA_VECTOR_BYTES:
+            rate //= 2  # Only whole vectors of narrow integers keep the pace of floats.
         fmas = fmas // n * round_up(n, _LIBRARY_TILE) if batch else fmas
     cycles = geometry.extent(*batch) * of_matrix + fmas / rate
     if not (batch or loops_well) and 1 < max(min(m, n), k) <= _LONGEST_NARROW_SIDE:
@@ -89,6 +94,17 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
     return passes * _moving_seconds(formula, cpu) + cycles / CPU_CLOCK
 
 
+def _is_turned(geometry: Geometry) -> bool:
+    """Says whether XLA has to transpose a stack of matrices for its library."""
+    a, b = geometry.formula.terms[0].factors
+    has_a, has_b = (any(geometry.stride(x, axis) for axis in geometry.batch) for x in (a, b))
+    return (
+        geometry.stride(a, geometry.k) > 1
+        if has_a
+        else has_b and geometry.stride(b, geometry.k) > 1
+    )
+
+
 def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     problems, width = formula.extent(batch), cpu.vector_bytes // (4 * _words(formula))
     arrays = (x for x in (*formula.operands, formula.result) if within(x.labels, batch))
@@ -96,16 +112,17 @@ def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     fmas = _count_fmas(formula) / problems
     cycles = ceil_divide(problems, width) * (fmas + CPU_ELEMENT * numbers)
     moving = _moving_seconds(formula, cpu)
-    seconds = math.hypot(cycles / CPU_CLOCK, moving)
+    seconds = math.hypot(cycles / vector_rate(cpu), moving)
     m, n, k = find_geometry(formula).mnk
     if (
         within(batch, formula.labels) == batch
         and fmas <= _MOST_TERMS_BY_ROWS * _parts(formula) ** 2
     ):
         row = n if n > 1 else m
+        width *= 1 + (formula.accumulator.itemsize < 4)
         used = width // row * row or row / ceil_divide(row, width)  # Of a vector's lanes.
         cycles = problems * (fmas / min(used, m * n) + k + numbers / width)
-        seconds = min(seconds, max(cycles / CPU_CLOCK, moving))
+        seconds = min(seconds, max(cycles / vector_rate(cpu), moving))
     return CPU_CALL + seconds
 
 

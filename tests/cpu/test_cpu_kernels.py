@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +97,32 @@ def test_a_product_and_a_sum_in_every_dtype(dtype, each_kind_of_kernel):
 def test_shapes(dtype, sizes, a_batch, b_batch, transpose, each_kind_of_kernel):
     a, b = operands(dtype, *sizes, transpose, a_batch=a_batch, b_batch=b_batch)
     assert_gemm(sb.gemm(a, b, transpose=transpose, route="kernel"), a, b, transpose=transpose)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16", "int16"])
+@pytest.mark.parametrize("operand", [0, 1, 2])
+def test_a_result_may_lie_over_any_operand(dtype, operand, each_kind_of_kernel, monkeypatch):
+    """Its first tiles are ready while the operands are still needed."""
+    call, aliases = cpu_plan.CpuPlan.call, [(operand, 0)]
+    monkeypatch.setattr(cpu_plan.CpuPlan, "call", lambda *given: call(*given[:-1], aliases))
+    a, b, c = (oracle.random((19, 17, 17), dtype, seed) for seed in range(3))
+    assert_gemm(sb.gemm(a, b, c, route="kernel"), a, b, c)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_rows_that_end_within_a_vector(dtype, vector_bytes, each_kind_of_kernel, monkeypatch):
+    """LLVM splits the vectors that are wider than this processor's."""
+    kind = type("Resized", (Cpu,), {"vector_bytes": vector_bytes, "dots_bytes": False})
+    cpu = kind(*astuple(runtime.prepare()))
+    monkeypatch.setattr(runtime, "prepare", lambda: cpu)
+    a, b = operands(dtype, 7, 37, 19, "NN", a_batch=(5,), b_batch=(5,))
+    assert_gemm(sb.gemm(a, b, route="kernel"), a, b)
+
+
+def test_amds_legacy_instructions_are_never_used():
+    """Among AVX they made a kernel 18 times as slow."""
+    assert "+sse4a" not in llvm.host().features
 
 
 @pytest.mark.parametrize("batches", [((), ()), ((), (32,)), ((3,), ()), ((3,), (3,))])

@@ -14,7 +14,8 @@ from variants import Variant
 import jax_sbgemm as sb
 from jax_sbgemm._cli import cases
 from jax_sbgemm._compat import versions
-from jax_sbgemm._ir.device import KNOWN_GPUS
+from jax_sbgemm._cpu import runtime as cpu_runtime
+from jax_sbgemm._ir.device import KNOWN_GPUS, Cpu
 from jax_sbgemm._kernels.engines import DoubleEngine
 from jax_sbgemm._kernels.product.search import candidates
 from jax_sbgemm._routes.choice import ROUTES, choose
@@ -135,10 +136,15 @@ def test_a_large_problem_never_has_its_long_sums_fused():
 
 
 @pytest.mark.parametrize("xla_loops", [True, False])
-def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(xla_loops, monkeypatch):
+@pytest.mark.parametrize("features", ["+avx2", "+avx2,+avx512bw"])
+def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(
+    xla_loops, features, monkeypatch
+):
+    monkeypatch.setattr(cpu_runtime, "prepare", lambda: Cpu("x86_64", "any", features))
     monkeypatch.setattr(versions, "CPU_LOOPS_OVER_DOTS", xla_loops)
     choose.cache_clear()
     ours = ["c64:3", "c64:8", "c128:3", "bf16:4:axpy", "f32:4", "f64:5", "i32:4", "f32:16"]
+    ours += "f32:13", "c64:16", "c128:13", "i8:13", "i8:16", "f32:21x29x9:TN", "f32:24:sharedA"
     for case in *ours, "f32:32", "f32:64", "c64:32", "f64:2x2x5000":
         assert route_of_case(f"{case}:batch=10000", "cpu") == ("kernel" if case in ours else "xla")
     choose.cache_clear()

@@ -8,7 +8,6 @@ from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes
 from jax_sbgemm._kernels import calibration
 
-_VECTOR_BYTES = 32  # XLA uses no wider ones.
 # For a vector of results. Most other primitives take one cycle.
 _CYCLES = {
     name: cycles
@@ -34,7 +33,7 @@ def arithmetic_seconds(equation: Any) -> float:
     if is_reduction(equation):
         terms = max(each.aval.size for each in equation.invars)
         return terms * _CYCLES_OF_AN_ELEMENT / calibration.CPU_CLOCK
-    return nbytes / _VECTOR_BYTES * _CYCLES.get(name, 1) / calibration.CPU_CLOCK
+    return nbytes / calibration.CPU_XLA_VECTOR_BYTES * _CYCLES.get(name, 1) / calibration.CPU_CLOCK
 
 
 def solver_seconds(equation: Any) -> float:

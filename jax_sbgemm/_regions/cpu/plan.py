@@ -11,7 +11,7 @@ import numpy as np
 from jax_sbgemm import _cache
 from jax_sbgemm._cpu import runtime
 from jax_sbgemm._ir import Cpu, ceil_divide, dtypes
-from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK
+from jax_sbgemm._kernels.calibration import CPU_CALL, vector_rate
 from jax_sbgemm._regions.cpu import by_rows, kernel
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.blocks import lower
@@ -21,7 +21,8 @@ from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
-_BYTES = {np.dtype(np.int8), np.dtype(np.uint8)}
+_BYTES, _SHORTS, _LONGS = ({np.dtype(f"i{n}"), np.dtype(f"u{n}")} for n in (1, 2, 8))
+_CYCLES_OF_A_SHUFFLE = 3  # Without AVX-512, which has one instruction for any.
 _MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
 # A thread takes a part of the batch at a time. A briefer part is not worth waking one.
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
@@ -47,7 +48,7 @@ class CpuPlan:
 
     def seconds(self, problems: int, cpu: Cpu) -> float:
         """Estimates its time on one core, so that no result depends on how many there are."""
-        computing = ceil_divide(problems, self.width) * self.cycles / CPU_CLOCK
+        computing = ceil_divide(problems, self.width) * self.cycles / vector_rate(cpu)
         return CPU_CALL + math.hypot(computing, self.region.moved_bytes(problems) / cpu.bandwidth)
 
     def compile(self, cpu: Cpu) -> None:
@@ -102,7 +103,10 @@ def candidates(region: Region, cpu: Cpu, most_width: int) -> Iterator[CpuPlan]:
 
 def _by_problems(region: Region, cpu: Cpu, most_width: int) -> CpuPlan:
     program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
-    width = min(most_width, cpu.vector_bytes // _element_bytes(program))
+    width = min(
+        most_width,
+        cpu.vector_bytes // (8 if _is_mostly_double(program) else _least_bytes(region, cpu)),
+    )
     return CpuPlan(region, width, *kernel.write_kernel(region, program, width))
 
 
@@ -113,21 +117,32 @@ def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
     is_straight &= not (region.sums or region.tables)
     if not is_straight or largest == 1 or any(x.is_shared for x in region.outputs):
         raise TooLong
-    item = 8 if any(dtypes.is_double(each.dtype) for each in types) else 4
+    arrays = {each.dtype for each in types if math.prod(each.shape) > 1}
+    has_doubles = any(dtypes.is_double(each.dtype) for each in types)
+    item = 8 if has_doubles else _least_bytes(region, cpu)
+    item = 2 if arrays <= _SHORTS | _BYTES else item
     lanes = min(1 << (largest - 1).bit_length(), cpu.vector_bytes // item)
     style = Style(0, False, 0, vector_registers=cpu.registers)
     products = {op.type.dtype for op in region.body.ops if op.kind == "product"}
-    arrays = {each.dtype for each in types if math.prod(each.shape) > 1}
     if cpu.dots_bytes and products and lanes >= 4 and products | arrays <= _BYTES:
-        lanes, style = 4 * lanes, style._replace(dots_bytes=True)
+        lanes, style = min(4 * lanes, cpu.vector_bytes), style._replace(dots_bytes=True)
     if count_terms(region.body) > _MOST_FMAS_BY_ROWS * lanes:
         raise TooLong
-    source, scratch_bytes, cycles = by_rows.write_kernel(region, lower(region, lanes, style))
+    shuffle = 1 if cpu.has_avx512 else _CYCLES_OF_A_SHUFFLE
+    source, scratch_bytes, cycles = by_rows.write_kernel(
+        region, lower(region, lanes, style), shuffle
+    )
     # A core runs about twice as many instructions on half a vector, or less.
     cycles /= 1 + (2 * largest * item <= cpu.vector_bytes)
     return CpuPlan(region, 1, source, scratch_bytes, cycles, is_by_rows=True)
 
 
-def _element_bytes(program: Program) -> int:
+def _least_bytes(region: Region, cpu: Cpu) -> int:
+    """Of a lane. With few registers, a product's 64-bit sums cannot have two each."""
+    products = (op.type.dtype for op in region.body.walk() if op.kind == "product")
+    return 8 if cpu.registers < 32 and not _LONGS.isdisjoint(products) else 4
+
+
+def _is_mostly_double(program: Program) -> bool:
     doubles = [dtypes.is_double(x.dtype) for x in walk(program.body) if x.dtype.kind in "fc"]
-    return 8 if 4 * sum(doubles) > len(doubles) else 4
+    return 4 * sum(doubles) > len(doubles)

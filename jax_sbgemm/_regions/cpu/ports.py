@@ -26,6 +26,11 @@ def problem_numbers(first: Vector, problems: Vector, width: int) -> Vector:
     return (first + lane_numbers(first.function, width)).bits("u").call("umin", problems - 1)
 
 
+def copy_bytes(f: Function, to: str, source: str, nbytes: int) -> None:
+    f.module["memcpy"] = "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
+    f.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {to}, ptr {source}, i64 {nbytes}, i1 0)")
+
+
 def define_fetch(
     module: dict[str, str], dtype: np.dtype, offsets: Sequence[int], width: int
 ) -> str:
@@ -42,9 +47,7 @@ def define_copy(module: dict[str, str], access: Access, width: int, is_load: boo
     copy = _Copy(f, array.places, width, is_load)
     first, problems = argument(f, "%first"), argument(f, "%problems")
     if access.is_shared and is_load:
-        module["memcpy"] = "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"
-        arguments = f"ptr %own, ptr {array.start}, i64 {access.nbytes}, i1 0"
-        f.do(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
+        copy_bytes(f, "%own", array.start, access.nbytes)
     elif access.is_shared:
         with f.only_if(first.equals(0).first()):
             copy.in_chunks([array.start] * width)
@@ -84,6 +87,7 @@ class Array:
         self.places = Places.of(offsets, access.type.dtype)
         problems = convert_real(argument(f, "%problems"), I64)
         slices = convert_real(argument(f, step), I64) * (stride or access.total or problems * size)
+        self.pointer = pointer
         self.start = f.offset(pointer, ((slices + start) * self._item).first())
 
     def even_stride(self) -> int | None:

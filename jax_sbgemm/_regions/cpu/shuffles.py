@@ -18,12 +18,21 @@ class Place(NamedTuple):
 class Sources:
     """Vectors of one width, which are made where they are needed."""
 
-    def __init__(self, width: int) -> None:
-        self.width, self.places = width, dict[int, Place]()
+    def __init__(self, width: int, cycles: float) -> None:
+        """`cycles` are those of a shuffle."""
+        self.width, self.cycles, self.places = width, cycles, dict[int, Place]()
         self.vectors: list[Callable[[], Vector]] = []
+        self._ready: dict[Pattern, int] = {}  # The vectors that have just these elements.
 
-    def add(self, vector: Callable[[], Vector], lanes: dict[int, int]) -> None:
-        """Takes the lane of each element. One that an earlier vector has stays that one's."""
+    def add(
+        self, vector: Callable[[], Vector], lanes: dict[int, int], pattern: Pattern | None = None
+    ) -> None:
+        """Takes the lane of each element. One that an earlier vector has stays that one's.
+
+        It serves its `pattern` all the same.
+        """
+        if pattern:
+            self._ready[pattern] = len(self.vectors)
         for element, lane in lanes.items():
             self.places.setdefault(element, Place(len(self.vectors), lane))
         self.vectors.append(vector)
@@ -32,6 +41,8 @@ class Sources:
         self.add(vector, {each: lane for lane, each in enumerate(elements)})
 
     def of(self, pattern: Pattern) -> list[int]:
+        if pattern in self._ready:
+            return [self._ready[pattern]]
         return sorted({self.places[each].source for each in pattern})
 
     def is_near(self, pattern: Pattern) -> bool:
@@ -39,10 +50,12 @@ class Sources:
 
     def shuffled(self, pattern: Pattern) -> Vector:
         """Takes a pattern that is near."""
+        if pattern in self._ready:
+            return self.vectors[self._ready[pattern]]()
         sources, places = self.of(pattern), map(self.places.__getitem__, pattern)
         vectors = [self.vectors[each]() for each in sources]
         order = [sources.index(source) * self.width + lane for source, lane in places]
-        return vectors[0].function.shuffled(vectors, order)
+        return vectors[0].function.shuffled(vectors, order, self.cycles)
 
     def gathered(self, patterns: Sequence[Pattern]) -> list[Vector]:
         """Each half of the sources packs its part of several patterns into one vector.
@@ -56,7 +69,7 @@ class Sources:
             half = len(sources) // 2
             low, high = (self._packed(far, {*each}) for each in (sources[:half], sources[half:]))
             for pattern, *halves in zip(far, low, high, strict=True):
-                pair = Sources(self.width)
+                pair = Sources(self.width, self.cycles)
                 for vector, elements in filter(None, halves):
                     pair.add_whole(functools.partial(vector.widened, self.width), elements)
                 found[pattern] = pair.shuffled(pattern)

@@ -26,11 +26,17 @@ def lower_product(
     groups = without(kept, rows + columns), rows, without(columns, rows)
     places = numbered(result.shape).transpose([kept.index(x) for x in "".join(groups)])
     places = places.reshape([math.prod(sizes[x] for x in each) for each in groups])
+
+    def finished(shares: list[Share], totals: list[Scalar]) -> list[Scalar]:
+        pairs = zip(totals, shares, strict=True)
+        scalars = [_finished(team, [total], share, others, roles[2:]) for total, share in pairs]
+        return [each.converted(result.dtype) for each in scalars]
+
     if team.dots_bytes:
         (shares, totals), finish = tiled_sums.by_dots(team, places, a, b), team.stored
     elif team.is_vector:
-        shares, finish = team.share_out(result, is_product=True), team.stored
-        totals = tiled_sums.by_rows(team, shares, a, b)
+        tiles = tiled_sums.by_rows(team, result, a, b)
+        return team.stored_in_turn(result, ((x, finished(x, totals)) for x, totals in tiles))
     elif team.vector_registers and tiled_sums.is_long(places, a):
         sums = tiled_sums.in_loops(team, result, places, a, b)
         if not others and sums.dtype == result.dtype:
@@ -48,9 +54,7 @@ def lower_product(
     else:
         shares, finish = team.share_out(result, is_product=True), team.gathered
         totals = fma_sums.sums(team, shares, a, b)
-    pairs = zip(totals, shares, strict=True)
-    scalars = [_finished(team, [total], share, others, roles[2:]) for total, share in pairs]
-    return finish(result, shares, [each.converted(result.dtype) for each in scalars])
+    return finish(result, shares, finished(shares, totals))
 
 
 def suits_tensor_cores(op: Op) -> bool:

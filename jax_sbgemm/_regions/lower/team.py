@@ -6,7 +6,7 @@ has the registers, it keeps all that it stores, so that its values never leave t
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -107,6 +107,9 @@ class Share(NamedTuple):
     def of_lanes(self, lanes: np.ndarray) -> "Share":
         """Each lane gets what the one that it names had."""
         return Share(self.at[lanes], self.owned[lanes])
+
+
+Tile = tuple[list[Share], list[Scalar]]
 
 
 class Style(NamedTuple):
@@ -241,6 +244,18 @@ class Team:
         self._shares[value.table.size, _columns(result.shape)] = shares
         return value
 
+    def stored_in_turn(self, result: ArrayType, tiles: Iterable[Tile]) -> Value:
+        """Stores each tile before the next is worked out, which then has all the registers."""
+        value, all_shares = self.allocate(result), []
+        value.buffer.has_repeats = True
+        for shares, scalars in tiles:
+            for share, scalar in zip(shares, scalars, strict=True):
+                self.write(value, share.at, scalar, self.per_lane(share.owned))
+            all_shares += shares
+            self.barrier()
+        self._shares[value.table.size, _columns(result.shape)] = all_shares
+        return value
+
     def gathered(self, result: ArrayType, shares: list[Share], scalars: Sequence[Scalar]) -> Value:
         """Like `stored`, for shares from `share_out`. A lone element is in every lane already.
 
@@ -281,7 +296,7 @@ class Team:
         columns = _columns(result.shape)
         rows = math.prod(result.shape) // columns
         if self.is_vector:
-            return self._runs(rows * columns, columns if is_product else 1)
+            return [x for each in self.runs(result, is_product) for x in each]
 
         def work(row_lanes: int) -> float:
             tile = ceil_divide(rows, row_lanes), ceil_divide(columns, self.lanes // row_lanes)
@@ -312,15 +327,21 @@ class Team:
         columns = ((nth // width * lanes + own) * width + nth % width for nth in range(tile))
         return [Share(np.where(j < count, j, j % width), j < count) for j in columns]
 
-    def _runs(self, size: int, row: int) -> list[Share]:
-        """Cuts the elements into runs of whole rows, or of parts of one row."""
-        lane, block = np.arange(self.lanes, dtype=INDEX), max(self.lanes // row, 1) * row
-        runs = (
-            (first + lane, min(start + block, size))
-            for start in range(0, size, block)
-            for first in range(start, min(start + block, size), self.lanes)
-        )
-        return [Share(np.minimum(at, end - 1), at < end) for at, end in runs]
+    def runs(self, result: ArrayType, keeps_rows: bool) -> list[list[Share]]:
+        """Cuts it into vectors: for each some whole rows, or for each row its parts.
+
+        A row's last part overlaps the one before, so that it too lies in one piece.
+        """
+        size, lane = math.prod(result.shape), np.arange(self.lanes, dtype=INDEX)
+        row = _columns(result.shape) if keeps_rows else size
+        block = max(self.lanes // row, 1) * row
+
+        def run(start: int, first: int, end: int) -> Share:
+            at = max(min(first, end - self.lanes), start) + lane
+            return Share(np.minimum(at, end - 1), (first <= at) & (at < end))
+
+        blocks = ((start, min(start + block, size)) for start in range(0, size, block))
+        return [[run(x, first, end) for first in range(x, end, self.lanes)] for x, end in blocks]
 
     def _address(self, buffer: Buffer, address: np.ndarray, shift: Scalar | None) -> Address:
         of_lanes = address - (offset := min(address.tolist()))

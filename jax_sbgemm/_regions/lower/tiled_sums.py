@@ -3,18 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, dtypes
+from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes
 from jax_sbgemm._regions.lower import fma_sums, shifted
 from jax_sbgemm._regions.lower.fma_sums import Factor
-from jax_sbgemm._regions.lower.team import Share, Team, Value, computed
+from jax_sbgemm._regions.lower.team import Share, Team, Tile, Value
 from jax_sbgemm._regions.scalar.code import INDEX, Scalar
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 _MOST_UNROLLED_FMAS = 600
+_FEWEST_SUMS = 8  # That keep two FMA units busy.
 _LONGEST_UNROLLED_SUM, _TERMS_OF_A_STEP = 16, 4
 
 
@@ -37,24 +38,25 @@ def unrolled(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Sha
     return shares, totals
 
 
-def by_rows(team: Team, shares: list[Share], *factors: Factor) -> list[Scalar]:
+def by_rows(team: Team, result: ArrayType, *factors: Factor) -> Iterator[Tile]:
     """For a team that is a vector. It converts each element once, and not each term."""
+    dtype, runs = factors[0].accumulator, team.runs(result, keeps_rows=True)
+    wide = dtype if dtype.itemsize > 1 else np.dtype(np.int16)  # No vector multiplies bytes.
+    a, b = (x._replace(value=_converted(team, x.value, wide), accumulator=wide) for x in factors)
+    count = max(math.prod(_tile(team, a)), _FEWEST_SUMS // dtypes.count_parts(dtype))
+    for parts in _evenly(len(runs[0]), 3 if len(runs[0]) == 3 else 2):
+        for rows in _evenly(len(runs), count // len(parts)):
+            shares = [runs[i][j] for i in rows for j in parts]
+            yield shares, [each.converted(dtype) for each in fma_sums.sums(team, shares, a, b)]
 
-    def converted(factor: Factor) -> Factor:
-        value, dtype = factor.value, factor.accumulator
-        dtype = dtype if dtype.itemsize > 1 else np.dtype(np.int16)  # No vector multiplies bytes.
-        if value.dtype != dtype:
-            wide = ArrayType(value.shape, dtype)
-            value = computed(wide, lambda at: team.read(factor.value, at).converted(dtype))
-            value = team.copied(value)
-        return factor._replace(value=value, accumulator=dtype)
 
-    count, (a, b) = math.prod(_tile(team, factors[0])), map(converted, factors)
-    totals = []
-    for first in range(0, len(shares), count):
-        totals += fma_sums.sums(team, shares[first : first + count], a, b)
-        team.barrier()  # The next tile loads its factors again.
-    return [each.converted(factors[0].accumulator) for each in totals]
+def _converted(team: Team, value: Value, dtype: np.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    wide = ArrayType(value.shape, dtype)
+    runs = team.runs(wide, keeps_rows=min(value.shape[-1:], default=1) > team.lanes)
+    tiles = (([x], [team.read(value, x.at).converted(dtype)]) for run in runs for x in run)
+    return team.stored_in_turn(wide, tiles)
 
 
 def by_dots(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Share], list[Scalar]]:
@@ -125,6 +127,11 @@ def _tile(team: Team, factor: Factor) -> tuple[int, int]:
     """Its sums take half of the registers. An integer sum counts twice, for its next term."""
     sums = team.vector_registers // (2 if factor.accumulator.kind == "f" else 4)
     return (height := 4 if sums >= 16 else 2), sums // height
+
+
+def _evenly(count: int, most: int) -> list[range]:
+    parts = ceil_divide(count, most)
+    return [range(count * nth // parts, count * (nth + 1) // parts) for nth in range(parts)]
 
 
 def _as_stack(team: Team, factor: Factor, lines: np.ndarray) -> Value:

@@ -42,6 +42,7 @@ class Buffer:
     pitch: int
     size: int  # With its rows' padding.
     stride: int
+    has_repeats: bool = False  # Whether a store's idle lanes have their elements' values too.
 
     @property
     def count(self) -> int:
