@@ -229,6 +229,25 @@ def count_terms(block: Block, constants: set[Var] | None = None) -> float:
     return total
 
 
+def count_elements(block: Block) -> int:
+    """Counts the real numbers that its ops work out, or reduce.
+
+    What comes of an array of constants does not count, as it may well be mostly zeros.
+    """
+    total, sparse = 0, set[Var]()
+    for op in (each for each in block.walk() if each.results and not each.blocks):
+        size = max(math.prod(each.type.shape) for each in op.results)
+        are_sparse = [each in sparse for each in op.operands]
+        if op.kind in ("constant", "iota"):
+            sparse.update(op.results if size > 1 else ())
+        elif (all if op.kind == "add" else any)(are_sparse):
+            sparse.update(op.results)
+        elif op.kind != "load" and op.kind not in moves.MOVES:
+            counted = op.operands[0].type if op.kind in reductions.REDUCTIONS else op.type
+            total += math.prod(counted.shape) * dtypes.count_parts(counted.dtype)
+    return total
+
+
 def operation_of(equation: Any) -> Operation | None:
     """Labels an equation. Returns None for an unknown primitive, parameter or type."""
     rule, known = PRIMITIVES.get(equation.primitive.name, (None, ()))

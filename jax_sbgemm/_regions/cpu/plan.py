@@ -11,19 +11,21 @@ import numpy as np
 from jax_sbgemm import _cache
 from jax_sbgemm._cpu import runtime
 from jax_sbgemm._ir import Cpu, ceil_divide, dtypes
-from jax_sbgemm._kernels.calibration import CPU_CALL, vector_rate
+from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, vector_rate
 from jax_sbgemm._regions.cpu import by_rows, kernel
 from jax_sbgemm._regions.ir import Region
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.team import Style
-from jax_sbgemm._regions.ops import count_terms, is_heavy
+from jax_sbgemm._regions.ops import count_elements, count_terms, is_heavy
 from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
+_MOST_ELEMENTS = 18_000  # Each takes a few instructions, and it is slow to find that out.
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
 _BYTES, _SHORTS, _LONGS = ({np.dtype(f"i{n}"), np.dtype(f"u{n}")} for n in (1, 2, 8))
 _CYCLES_OF_A_SHUFFLE = 3  # Without AVX-512, which has one instruction for any.
 _MOST_SCRATCH_BYTES = 1 << 20  # A core's own cache holds about that.
+_L1_BYTES = 48 << 10  # From the next cache, a core loads about one vector in a cycle.
 # A thread takes a part of the batch at a time. A briefer part is not worth waking one.
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
 
@@ -48,7 +50,8 @@ class CpuPlan:
 
     def seconds(self, problems: int, cpu: Cpu) -> float:
         """Estimates its time on one core, so that no result depends on how many there are."""
-        computing = ceil_divide(problems, self.width) * self.cycles / vector_rate(cpu)
+        rate = vector_rate(cpu) if self.scratch_bytes <= _L1_BYTES else CPU_CLOCK
+        computing = ceil_divide(problems, self.width) * self.cycles / rate
         return CPU_CALL + math.hypot(computing, self.region.moved_bytes(problems) / cpu.bandwidth)
 
     def compile(self, cpu: Cpu) -> None:
@@ -95,7 +98,9 @@ def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
 
 
 def candidates(region: Region, cpu: Cpu, most_width: int) -> Iterator[CpuPlan]:
-    for write in (_by_rows, _by_problems) if count_terms(region.body) <= _MOST_TERMS else ():
+    if count_terms(region.body) > _MOST_TERMS or count_elements(region.body) > _MOST_ELEMENTS:
+        return
+    for write in _by_rows, _by_problems:
         with contextlib.suppress(TooLong):
             if (plan := write(region, cpu, most_width)).scratch_bytes <= _MOST_SCRATCH_BYTES:
                 yield plan

@@ -20,6 +20,7 @@ Operand: TypeAlias = "Vector | float"
 
 _CYCLES_OF_A_DIVISION, _CYCLES_OF_A_CALL = 8, 50
 _MOST_INSTRUCTIONS = 36_000  # LLVM takes about a second for 10,000.
+_LONGEST_BLOCK = 1000  # Its time to schedule one grows with the square of this.
 _RARELY = '!prof !{!"branch_weights", i32 1, i32 1000}'
 
 
@@ -252,7 +253,7 @@ class Function:
     def __init__(self, module: dict[str, str]) -> None:
         self.module, self.lines, self.cycles = module, ["entry:"], 0.0
         self.repeats: float = 1  # How often the present instruction runs.
-        self._names, self._block = dict[str, str](), "entry"
+        self._names, self._block, self._block_start = dict[str, str](), "entry", 0
 
     def constant(self, value: Any, dtype: np.dtype) -> Vector:
         with np.errstate(over="ignore"):
@@ -263,8 +264,12 @@ class Function:
         return Vector(self, f"<{entries}>", numbers.dtype, len(numbers))
 
     def check_length(self) -> None:
+        """Also ends a long block, by a branch that LLVM cannot see through."""
         if len(self.lines) > _MOST_INSTRUCTIONS:
             raise TooLong
+        if len(self.lines) > self._block_start + _LONGEST_BLOCK:
+            label = f"b{len(self.lines)}"
+            self._start_block(label, f'callbr void asm "", ""() to label %{label} []')
 
     def emit(self, dtype: np.dtype, width: int, text: str, cycles: float = 1) -> Vector:
         """Returns the value of a pure instruction, which is written only once."""
@@ -381,7 +386,7 @@ class Function:
             self._names.popitem()
 
     def _start_block(self, label: str = "", branch: str = "") -> str:
-        self._block = label or f"b{len(self.lines)}"
+        self._block, self._block_start = label or f"b{len(self.lines)}", len(self.lines)
         self.lines += branch or f"br label %{self._block}", f"{self._block}:"
         return self._block
 
