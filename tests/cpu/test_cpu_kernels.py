@@ -120,6 +120,22 @@ def test_rows_that_end_within_a_vector(dtype, vector_bytes, each_kind_of_kernel,
     assert_gemm(sb.gemm(a, b, route="kernel"), a, b)
 
 
+@pytest.mark.parametrize(("steps", "is_lowered"), [(2, True), (40, False)])
+def test_a_region_far_too_long_is_refused_before_it_is_lowered(steps, is_lowered, monkeypatch):
+    def long(a):
+        return functools.reduce(lambda x, _: x * a + a, range(steps), a @ a)
+
+    def lower(region, *options):
+        lengths.append(len(region.body.ops))
+        return lowered(region, *options)
+
+    lengths, lowered = [0], cpu_plan.lower
+    monkeypatch.setattr(cpu_plan, "lower", lower)
+    with forced():
+        jax.jit(sb.accelerate(long)).lower(jax.ShapeDtypeStruct((999, 16, 16), "float32"))
+    assert (max(lengths) > 2 * steps) == is_lowered
+
+
 def test_amds_legacy_instructions_are_never_used():
     """Among AVX they made a kernel 18 times as slow."""
     assert "+sse4a" not in llvm.host().features

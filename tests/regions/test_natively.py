@@ -12,10 +12,12 @@ import oracle
 import pytest
 import random_regions
 from hard_values import DTYPES, assert_identical, parts
-from region_forcing import run
+from jax import lax
+from region_forcing import assert_close, on_cpu, run
 from region_variants import REGION_VARIANTS
 from test_elementwise import near_ties, rounded_once
 from test_elementwise import test_functions as check_functions
+from test_factorizations import test_triangular_solve_with_every_flag as check_solve
 from test_spectra import (
     test_eigh_is_stable as check_eigh,
 )
@@ -71,6 +73,22 @@ def test_decompositions(dtype, m, n):
     check_eigh(dtype, n, None)
     check_svd(dtype, m, n, None)
     check_qr(dtype, m, n, None)
+
+
+@pytest.mark.parametrize(("dtype", "n", "columns"), [("complex64", 9, 7), ("float64", 13, 14)])
+def test_a_solve_loops_over_many_right_hand_sides(dtype, n, columns):
+    check_solve(dtype, n, columns, 1)
+
+
+def test_such_a_solve_takes_stacks_and_a_loops_carry():
+    def solves(a, b):
+        solve = lambda x, _: (jnp.linalg.solve(a, x.mT + 1), None)  # noqa: E731
+        x = lax.scan(solve, b, length=3)[0]
+        return x / x.sum((1, 2, 3), keepdims=True)
+
+    a, b = (oracle.random((11, 2, 13, 13), "float64", seed) for seed in (0, 1))
+    a += 5 * np.eye(13)
+    assert_close(run(solves, a, b, lanes=1, holds=["triangular_solve"]), on_cpu(solves, a, b))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from jax_sbgemm._ir import dtypes
 from jax_sbgemm._jaxprs import views
 from jax_sbgemm._jaxprs.baseline.kernels import is_reduction
 from jax_sbgemm._jaxprs.dataflow import count_bytes
@@ -41,4 +42,7 @@ def solver_seconds(equation: Any) -> float:
     of_matrix, of_element = calibration.LAPACK[equation.primitive.name]
     largest = max((each.aval for each in equation.invars), key=lambda aval: aval.size)
     *batch, m, n = equation.invars[-1].aval.shape if len(equation.invars) > 1 else largest.shape
-    return math.prod(batch) * (of_matrix + of_element * m * n)
+    # Only a triangular solve is bound by its arithmetic, so that doubles take longer.
+    is_solve = equation.primitive.name == "triangular_solve"
+    size = largest.dtype.itemsize / 4 if is_solve else dtypes.count_parts(largest.dtype)
+    return math.prod(batch) * (of_matrix + of_element * m * n * size)

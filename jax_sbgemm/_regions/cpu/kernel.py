@@ -22,6 +22,7 @@ _COMMON = "ptr %buffers, ptr noalias dereferenceable({}) %scratch, i32 %problems
 # A frame of spilled vectors may span many pages.
 _ATTRIBUTES = 'attributes #0 = { noinline nounwind "probe-stack"="inline-asm" }'
 _CYCLES_OF_A_COPY = 15
+_BYTES_OF_A_WAY = 4096  # Problems that lie so far apart evict one another from the cache.
 
 
 class Kernel(NamedTuple):
@@ -160,6 +161,7 @@ class _Writer:
         elements = (
             buffer.size * dtypes.count_parts(buffer.dtype) / (1 if buffer.stride else self._width)
         )
+        elements *= 3 if buffer.stride and access.nbytes % _BYTES_OF_A_WAY == 0 else 1
         cycles = _CYCLES_OF_A_COPY + CPU_ELEMENT * elements
         f.do(f"call void {name}({pointers}, i32 {step}, i32 %first, i32 %problems)", cycles)
 

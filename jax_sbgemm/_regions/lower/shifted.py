@@ -1,5 +1,6 @@
 """Reads a value at indices to which a loop adds at run time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ def offset(value: Value, shifts: Shifts) -> Scalar | None:
     """Returns what the shifts add to an address in the value's buffer, if it is evenly spaced."""
     total = None
     for axis, shift in enumerate(shifts):
-        if shift:
+        if shift and shift.constant == 0:
+            total = total or shift
+        elif shift:
             pair = value.table[*(slice(2) if x == axis else 0 for x in range(len(shifts)))]
             term = shift * shift.code.constant(np.diff(value.buffer.address(pair))[0], INDEX)
             total = total + term if total else term
@@ -39,3 +42,16 @@ def evenly_spaced(team: Team, value: Value) -> Value:
         if all(len(np.unique(np.diff(addresses, axis=x))) <= 1 for x in range(addresses.ndim)):
             return value
     return team.copied(value)
+
+
+def in_blocks(
+    team: Team, count: int, size: int, step: Callable[..., list[Scalar]], carried: list[Scalar]
+) -> list[Scalar]:
+    """Calls `step` with a block's indices, what is added to them at run time, and the carry."""
+    code, (blocks, rest) = team.code, divmod(count, size)
+    if blocks > 1:
+        scale = code.constant(size, INDEX)
+        carried = team.loop(blocks, carried, lambda nth, x: step(range(size), nth * scale, x))
+    elif blocks:
+        carried = step(range(size), None, carried)
+    return step(range(count - rest, count), None, carried) if rest else carried

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -106,7 +106,7 @@ def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Fa
 
         totals = [team.code.constant(0, a.accumulator)] * (len(rows) * len(own))
         step = a.terms if a.terms <= _LONGEST_UNROLLED_SUM else _TERMS_OF_A_STEP
-        totals = _in_blocks(team, a.terms, step, added, totals)
+        totals = shifted.in_blocks(team, a.terms, step, added, totals)
         shift = shifted.offset(sums, (of_stack, down, on))
         for (i, j), total in zip(itertools.product(rows, own), totals, strict=True):
             team.write(sums, sums.table[[nth[0]], i, j], total, team.always, shift or zero)
@@ -114,7 +114,7 @@ def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Fa
     def nested(extents: list[tuple[int, int]], *outer: range | Scalar | list) -> list[Scalar]:
         given = [each for each in outer if not isinstance(each, list)]
         if extents:
-            _in_blocks(team, *extents[0], functools.partial(nested, extents[1:], *given), [])
+            shifted.in_blocks(team, *extents[0], functools.partial(nested, extents[1:], *given), [])
         else:
             tile(*given)  # type: ignore[arg-type]
         return []
@@ -138,16 +138,3 @@ def _as_stack(team: Team, factor: Factor, lines: np.ndarray) -> Value:
     """Returns it by matrix, by row or column of the result, and by term."""
     stack = factor.value.moved(lambda table: table.ravel()[factor.elements[lines]])
     return shifted.evenly_spaced(team, stack)
-
-
-def _in_blocks(
-    team: Team, count: int, size: int, step: Callable[..., list[Scalar]], carried: list[Scalar]
-) -> list[Scalar]:
-    """Calls `step` with a block's indices, what is added to them at run time, and the carry."""
-    code, (blocks, rest) = team.code, divmod(count, size)
-    if blocks > 1:
-        scale = code.constant(size, INDEX)
-        carried = team.loop(blocks, carried, lambda nth, x: step(range(size), nth * scale, x))
-    elif blocks:
-        carried = step(range(size), None, carried)
-    return step(range(count - rest, count), None, carried) if rest else carried
