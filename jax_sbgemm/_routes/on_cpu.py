@@ -87,6 +87,9 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
             rate //= 2  # Only whole vectors of narrow integers keep the pace of floats.
         fmas = fmas // n * round_up(n, _LIBRARY_TILE) if batch else fmas
     cycles = geometry.extent(*batch) * of_matrix + fmas / rate
+    if not batch and k > m * n and len(long_labels(formula, formula.summed)) > 1:
+        # It transposes for a long sum over two axes, such as a shared factor's gradient.
+        cycles += sum(formula.extent(each.labels) for each in factors)
     if not (batch or loops_well) and 1 < max(min(m, n), k) <= _LONGEST_NARROW_SIDE:
         cycles += formula.extent(formula.labels) / min(m, n) * calibration.CPU_NARROW_ROW
     # XLA converts narrow types in passes of their own.
@@ -107,7 +110,7 @@ def _is_turned(geometry: Geometry) -> bool:
 
 def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     problems, width = formula.extent(batch), cpu.vector_bytes // (4 * _words(formula))
-    arrays = (x for x in (*formula.operands, formula.result) if within(x.labels, batch))
+    arrays = (*(x for x in formula.operands if within(x.labels, batch)), formula.result)
     numbers = sum(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
     fmas = _count_fmas(formula) / problems
     cycles = ceil_divide(problems, width) * (fmas + CPU_ELEMENT * numbers)

@@ -135,12 +135,15 @@ def test_a_large_problem_never_has_its_long_sums_fused():
     assert "up to 64 terms" in plan._others
 
 
+@pytest.fixture(params=["+avx2", "+avx2,+avx512bw"])
+def each_cpu(request, monkeypatch):
+    monkeypatch.setattr(cpu_runtime, "prepare", lambda: Cpu("x86_64", "any", request.param))
+
+
 @pytest.mark.parametrize("xla_loops", [True, False])
-@pytest.mark.parametrize("features", ["+avx2", "+avx2,+avx512bw"])
 def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(
-    xla_loops, features, monkeypatch
+    xla_loops, each_cpu, monkeypatch
 ):
-    monkeypatch.setattr(cpu_runtime, "prepare", lambda: Cpu("x86_64", "any", features))
     monkeypatch.setattr(versions, "CPU_LOOPS_OVER_DOTS", xla_loops)
     choose.cache_clear()
     ours = ["c64:3", "c64:8", "c128:3", "bf16:4:axpy", "f32:4", "f64:5", "i32:4", "f32:16"]
@@ -148,6 +151,15 @@ def test_a_cpu_has_kernels_where_xla_calls_a_library_for_small_matrices(
     for case in *ours, "f32:32", "f32:64", "c64:32", "f64:2x2x5000":
         assert route_of_case(f"{case}:batch=10000", "cpu") == ("kernel" if case in ours else "xla")
     choose.cache_clear()
+
+
+@pytest.mark.parametrize(("rows", "route"), [(6, "kernel"), (1, "xla")])
+def test_a_cpu_sums_a_shared_factors_gradient_if_xla_would_transpose(rows, route, each_cpu):
+    def gradient(a, cotangent):
+        return sb.einsum("xmk,xmn->kn", a, cotangent)
+
+    arguments = types("float32", (40_000, rows, 7), (40_000, rows, 8))
+    assert routes(gradient, *arguments, target="cpu") == [route]
 
 
 def test_every_live_product_is_listed_after_vmap_and_grad():
