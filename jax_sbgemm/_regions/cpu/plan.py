@@ -21,6 +21,7 @@ from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
 _MOST_ELEMENTS = 18_000  # Each takes a few instructions, and it is slow to find that out.
+_MOST_ELEMENTS_BY_ROWS = 5000  # Longer code by rows loses, if there is any other.
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
 _BYTES, _SHORTS, _LONGS = ({np.dtype(f"i{n}"), np.dtype(f"u{n}")} for n in (1, 2, 8))
 _CYCLES_OF_A_SHUFFLE = 3  # Without AVX-512, which has one instruction for any.
@@ -98,12 +99,15 @@ def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
 
 
 def candidates(region: Region, cpu: Cpu, most_width: int) -> Iterator[CpuPlan]:
-    if count_terms(region.body) > _MOST_TERMS or count_elements(region.body) > _MOST_ELEMENTS:
+    elements = count_elements(region.body)
+    if count_terms(region.body) > _MOST_TERMS or elements > _MOST_ELEMENTS:
         return
-    for write in _by_rows, _by_problems:
+    for write in _by_problems, _by_rows:
         with contextlib.suppress(TooLong):
             if (plan := write(region, cpu, most_width)).scratch_bytes <= _MOST_SCRATCH_BYTES:
                 yield plan
+                if elements > _MOST_ELEMENTS_BY_ROWS:
+                    return
 
 
 def _by_problems(region: Region, cpu: Cpu, most_width: int) -> CpuPlan:
