@@ -132,3 +132,11 @@ def test_bf16_is_as_precise_as_stock_where_it_becomes_f32(f):
     exact = f(oracle.widen(a), oracle.widen(b))
     ours, stock = (abs(x - exact).mean() for x in (run(widened, a, b), jax.jit(widened)(a, b)))
     assert ours <= 1.05 * stock + 1e-7
+
+
+def test_a_region_that_is_only_a_loop_without_a_carry():
+    def products(a, b):
+        return lax.map(lambda pair: jnp.tanh(pair[0] @ pair[1]), (a, b))
+
+    a, b = (oracle.random((5, 70, 3, 3), "float64", seed) for seed in (0, 1))
+    assert_close(run(products, a, b, holds=["scan"]), on_cpu(products, a, b))

@@ -121,7 +121,7 @@ def _by_problems(region: Region, cpu: Cpu, most_width: int) -> CpuPlan:
 
 def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
     types = [each.type for op in region.body.ops for each in op.results]
-    largest = max(math.prod(each.shape) for each in types)
+    largest = max((math.prod(each.shape) for each in types), default=1)
     is_straight = not any(is_heavy(x.kind) and x.kind != "product" for x in region.body.ops)
     is_straight &= not (region.sums or region.tables)
     if not is_straight or largest == 1 or any(x.is_shared for x in region.outputs):
