@@ -58,12 +58,12 @@ def calls(f, *arguments):
     return jax.jit(f).lower(*arguments).as_text().count(runtime.TARGET)
 
 
-@pytest.fixture(params=[False, True], ids=["by problems", "by rows"])
+@pytest.fixture(params=cpu_plan.Kind, ids=lambda kind: kind.name.lower())
 def each_kind_of_kernel(request, monkeypatch, fresh_caches):
-    def best_plan(region, cpu, width):
-        plans = cpu_plan.candidates(region, cpu, width)
-        return max(plans, key=lambda each: each.is_by_rows == request.param)
+    def best_plan(*arguments):
+        return cpu_plan.draft(*arguments, request.param) or usual(*arguments)
 
+    usual = cpu_plan._best_plan
     monkeypatch.setattr(cpu_plan, "_best_plan", best_plan)
 
 
@@ -200,7 +200,8 @@ def test_no_access_passes_the_end_of_a_buffer(variant):
     cpu, rng = runtime.prepare(), np.random.default_rng(0)
     jaxpr, plan = variant.rewritten(cpu)
     (call,) = (each for each in jaxpr.eqns if "plan" in each.params)
-    assert plan.is_by_rows or variant.program is not by_rows
+    is_by_rows = plan.kind is cpu_plan.Kind.BY_ROWS
+    assert is_by_rows or variant.program is not by_rows
     address = runtime._libraries[runtime.loaded(plan.stub, cpu).digest]["sbgemm"]
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int32] * 4)(address)
     region = plan.region
@@ -216,7 +217,7 @@ def test_no_access_passes_the_end_of_a_buffer(variant):
             scratch, groups = fenced(plan.scratch_bytes, at_end), -(-problems // plan.width)
             pointers = np.array([each.ctypes.data for each in buffers])
             kernel(pointers.ctypes.data, scratch.ctypes.data, problems, 0, 0, groups)
-            assert scratch.any() or (plan.is_by_rows and buffers[-1].any())
+            assert scratch.any() or (is_by_rows and buffers[-1].any())
 
 
 @pytest.mark.slow

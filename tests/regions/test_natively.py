@@ -1,5 +1,6 @@
 """The tests of what regions compute, on the CPU target. Their modules run them for a GPU."""
 
+import functools
 import platform
 import subprocess
 import sys
@@ -13,10 +14,12 @@ import pytest
 import random_regions
 from hard_values import DTYPES, assert_identical, parts
 from jax import lax
-from region_forcing import assert_close, on_cpu, run
+from region_forcing import assert_close, forced, on_cpu, run
 from region_variants import REGION_VARIANTS
 from test_elementwise import near_ties, rounded_once
 from test_elementwise import test_functions as check_functions
+from test_factorizations import assert_lapacks_lu
+from test_factorizations import test_pivots_that_lead_by_one_bit_or_beside_a_nan as check_pivots
 from test_factorizations import test_triangular_solve_with_every_flag as check_solve
 from test_spectra import (
     test_eigh_is_stable as check_eigh,
@@ -32,6 +35,9 @@ from test_spectra import (
     test_svd_is_stable as check_svd,
 )
 from test_stock_answers import ANSWERS
+
+import jax_sbgemm as sb
+from jax_sbgemm._regions.cpu.plan import Kind
 
 pytestmark = [pytest.mark.no_gpu, pytest.mark.slow]
 
@@ -80,7 +86,21 @@ def test_a_solve_loops_over_many_right_hand_sides(dtype, n, columns):
     check_solve(dtype, n, columns, 1)
 
 
-def test_such_a_solve_takes_stacks_and_a_loops_carry():
+@pytest.mark.parametrize(
+    ("dtype", "m", "n"),
+    [("float32", 13, 13), ("complex128", 9, 9), ("float64", 21, 10), ("complex64", 7, 12)],
+)
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
+def test_lu_in_loops(dtype, m, n):
+    assert_lapacks_lu(dtype, m, n, lanes=1, compact=True)
+
+
+def test_its_pivots_beside_a_nan():
+    check_pivots("float32", 18, lanes=1)
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_both_take_stacks_and_a_loops_carry(is_looped):
     def solves(a, b):
         solve = lambda x, _: (jnp.linalg.solve(a, x.mT + 1), None)  # noqa: E731
         x = lax.scan(solve, b, length=3)[0]
@@ -88,7 +108,45 @@ def test_such_a_solve_takes_stacks_and_a_loops_carry():
 
     a, b = (oracle.random((11, 2, 13, 13), "float64", seed) for seed in (0, 1))
     a += 5 * np.eye(13)
-    assert_close(run(solves, a, b, lanes=1, holds=["triangular_solve"]), on_cpu(solves, a, b))
+    result = run(solves, a, b, lanes=1, compact=is_looped, holds=["lu", "triangular_solve"])
+    assert_close(result, on_cpu(solves, a, b))
+
+
+LOOPED = {
+    "elementwise": lambda x, at: jnp.where(x.mT > 0, jnp.exp(x), x * np.arange(9)[None]),
+    "sums": lambda x, at: (x.sum(), x.max(0), (x / x.sum(1, keepdims=True)).prod(1)),
+    "join": lambda x, at: jnp.pad(jnp.concatenate([x[:1] + 1, jnp.sin(x), -x[::-2]]), 1) * 2,
+    "gather": lambda x, at: x[at] * x[:, at] + lax.dynamic_slice_in_dim(x, at[0], 1),
+    "products": lambda x, at: (jnp.outer(x[0], x[1]), x @ x[2], sb.gemm(x, x, x, alpha=x[0, 0])),
+    "reused": lambda x, at: functools.reduce(lambda y, _: jnp.tanh(y @ x) - y.mT, range(5), x),
+}
+
+
+@pytest.mark.parametrize("name", LOOPED)
+def test_a_looped_kernel_is_right_and_shorter(name):
+    x = oracle.random((37, 9, 9), "float64")
+    at, lines = np.random.default_rng(0).integers(9, size=(37, 9), dtype="int32"), []
+    for is_looped in False, True:
+        with forced(1, len(x), compact=is_looped) as regions:
+            results = jax.jit(sb.accelerate(f := jax.vmap(LOOPED[name])))(x, at)
+        assert_close(results, on_cpu(f, x, at))
+        lines.append(sum(each.plan.stub.count("\n") for each in regions))
+    assert lines[1] < lines[0]
+
+
+def test_dense_values_get_loops_and_known_zeros_do_not():
+    def plan(f, steps):
+        def chain(x):
+            return functools.reduce(lambda y, _: f(y @ x), range(steps), x)
+
+        with forced() as regions:
+            sb.explain(sb.accelerate(jax.vmap(chain)))(np.ones((999, 12, 12), "float32"))
+        return regions[0].plan
+
+    short, long = plan(jnp.tanh, 6), plan(jnp.tanh, 12)
+    assert short.kind is long.kind is Kind.LOOPED
+    assert short.scratch_bytes == long.scratch_bytes
+    assert plan(lambda x: jnp.tanh(jnp.triu(x, 5)), 4).kind is not Kind.LOOPED
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import jax_sbgemm as sb
 from jax_sbgemm._ir import Cpu
 from jax_sbgemm._regions import checks, targets
 from jax_sbgemm._regions.cpu import plan as cpu_plan
+from jax_sbgemm._regions.cpu.plan import Kind
 from jax_sbgemm._regions.cuda import cost, search
 from jax_sbgemm._regions.cuda.plan import draft
 from jax_sbgemm._regions.form import alternative, assembling, choice, finding, starts
@@ -26,8 +27,9 @@ LONGEST_CODE = 13_000
 def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False):
     """Gives the list of the regions that get lowered. With `batch`, the size of the batch axis,
     any equation may start one. Both IRs of each are verified. On a CPU, more lanes than one ask for
-    a kernel by rows. If it `nests`, an inner axis joins the batch wherever one can."""
-    regions, find, count = [], finding.with_regions, cost.count_work
+    a kernel by rows, and `compact` for a looped one. If it `nests`, an inner axis joins the batch
+    wherever one can."""
+    regions, find, count, lower = [], finding.with_regions, cost.count_work, cpu_plan.lower
 
     def with_regions(*arguments):
         partition = find(*arguments)
@@ -51,11 +53,15 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False)
         scalar_checks.verify(program)
         return count(region, program)
 
+    def lower_for_cpu(*arguments):
+        scalar_checks.verify(program := lower(*arguments))
+        return program
+
     def best_plan(region, gpu, problems):
         if isinstance(gpu, Cpu):
-            own = cpu_plan.candidates(region, gpu, gpu.vector_bytes // 4) if lanes else ()
-            plan = next((each for each in own if each.is_by_rows == (lanes > 1)), None)
-            return plan or targets.best_plan(region, gpu, problems)
+            kind = Kind.LOOPED if compact else Kind.BY_ROWS if lanes != 1 else Kind.STRAIGHT
+            own = (lanes or compact) and cpu_plan.draft(region, gpu, gpu.vector_bytes // 4, kind)
+            return own or targets.best_plan(region, gpu, problems)
         with contextlib.suppress(TooLong):
             style = {"is_compact": compact, "prefetches": prefetches}
             own = lanes and draft(region, lanes, gpu, **style).finished(gpu)
@@ -65,6 +71,7 @@ def forced(lanes=None, batch=None, compact=False, prefetches=False, nests=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(finding, "with_regions", with_regions)
         patch.setattr(cost, "count_work", count_work)
+        patch.setattr(cpu_plan, "lower", lower_for_cpu)
         patch.setattr(choice, "best_plan", best_plan)
         patch.setattr(choice, "_SPEEDUP_OF_A_JOIN", 1e-9)
         patch.setattr(alternative, "least_seconds", lambda *_, **__: 1e3)

@@ -22,6 +22,7 @@ _COMMON = "ptr %buffers, ptr noalias dereferenceable({}) %scratch, i32 %problems
 # A frame of spilled vectors may span many pages.
 _ATTRIBUTES = 'attributes #0 = { noinline nounwind "probe-stack"="inline-asm" }'
 _CYCLES_OF_A_COPY = 15
+_CYCLES_OF_AN_INDEX = 0.1  # Other units work it out, beside those for vectors.
 _BYTES_OF_A_WAY = 4096  # Problems that lie so far apart evict one another from the cache.
 
 
@@ -34,6 +35,7 @@ class Kernel(NamedTuple):
 def write_kernel(region: Region, program: Program, width: int) -> Kernel:
     writer = _Writer(region, program, width)
     body, main = Function(writer.module), Function(writer.module)
+    body.index_cycles = _CYCLES_OF_AN_INDEX if width > 1 else 1
     writer.write_block(body, program.body)
     name = body.define(f"{_COMMON.format(writer.scratch.nbytes)}, i32 %first")
     # Only this function copies the inputs, so that the body can take them for invariant.

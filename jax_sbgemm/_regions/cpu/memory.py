@@ -4,6 +4,7 @@ That of a shared buffer is a single number.
 """
 
 import collections
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from jax_sbgemm._ir import dtypes, round_up
 from jax_sbgemm._regions.cpu.conversions import convert_real
 from jax_sbgemm._regions.cpu.vectors import BOOL, I32, I64, Function, Vector, element_type
+from jax_sbgemm._regions.scalar import allocation
 from jax_sbgemm._regions.scalar.code import Buffer, Program, walk
-from jax_sbgemm._regions.scalar.opcodes import WRITES
+from jax_sbgemm._regions.scalar.opcodes import READS, WRITES
 
 LINE_BYTES = 64
 # With more choices, a gather or a scatter is as quick, and shorter.
@@ -32,13 +34,15 @@ class Scratch:
         accesses = [each for each in walk(program.body) if each.buffer]
         self._written = {each.buffer for each in accesses if each.opcode in WRITES}
         self._unchanged = {*program.inputs} - self._written
-        self.offsets, self.nbytes, self._width = dict[Buffer, int](), 0, width
-        arrays = [*program.inputs, *program.outputs, *program.sums]
-        for buffer in dict.fromkeys(arrays + [each.buffer for each in accesses if each.buffer]):
-            self.offsets[buffer] = self.nbytes
+        self._width, lives = width, allocation.lives_of_buffers(program, READS | WRITES)
+        lives |= dict.fromkeys(self._unchanged, (0, math.inf))  # LLVM may load these at any time.
+
+        def size(buffer: Buffer) -> int:
             # The further element takes what a scatter is not to store.
             nbytes = (buffer.size + 1) * buffer.dtype.itemsize * self.width_of(buffer)
-            self.nbytes += round_up(nbytes, LINE_BYTES)
+            return round_up(nbytes, LINE_BYTES)
+
+        self.offsets, self.nbytes = allocation.place(lives, size, lambda _: LINE_BYTES)
 
     def width_of(self, buffer: Buffer) -> int:
         return self._width if buffer.stride else 1
@@ -121,8 +125,11 @@ def look_up(table: np.ndarray, at: Vector, choices: Sequence[int]) -> Vector:
     counts = collections.Counter(each.name for each in entries.values())
     if not choices or len(choices) - max(counts.values()) > _MOST_SELECTS_TO_LOAD:
         dtype = stored_type(table.dtype)
-        found = _gather(_elements(f.table(table.astype(dtype)), dtype, at), dtype)
-        return convert_real(found, table.dtype)
+        start = f.table(table.astype(dtype))
+        if at.width > 1:
+            return convert_real(_gather(_elements(start, dtype, at), dtype), table.dtype)
+        pointer = f.offset(start, (convert_real(at, I64) * dtype.itemsize).first())
+        return convert_real(f.load(pointer, dtype, 1), table.dtype)
     found = usual = max(entries.values(), key=lambda each: counts[each.name])
     for each, entry in entries.items():
         found = found if entry.name == usual.name else at.equals(each).select(entry, found)

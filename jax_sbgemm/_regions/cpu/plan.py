@@ -1,8 +1,9 @@
 """A region as a kernel for a CPU: its source, its call and its time."""
 
-import contextlib
+import enum
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -13,7 +14,7 @@ from jax_sbgemm._cpu import runtime
 from jax_sbgemm._ir import Cpu, ceil_divide, dtypes
 from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, vector_rate
 from jax_sbgemm._regions.cpu import by_rows, kernel
-from jax_sbgemm._regions.ir import Region
+from jax_sbgemm._regions.ir import Op, Region
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.team import Style
 from jax_sbgemm._regions.ops import count_elements, count_terms, is_heavy
@@ -21,7 +22,10 @@ from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 
 _MOST_TERMS = 300_000
 _MOST_ELEMENTS = 18_000  # Each takes a few instructions, and it is slow to find that out.
-_MOST_ELEMENTS_BY_ROWS = 5000  # Longer code by rows loses, if there is any other.
+_FEWEST_NUMBERS_TO_LOOP = 64  # Of a region's largest value.
+_LONGEST_DENSE, _LONGEST_SPARSE = 500, 4000  # In elements. Longer straight code loses to loops.
+_BIAS_TO_STRAIGHT = 1.4  # Its count of cycles leaves out spills, and the wait for instructions.
+_MOST_ELEMENTS_BY_ROWS = 5000  # Longer code by rows loses.
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
 _BYTES, _SHORTS, _LONGS = ({np.dtype(f"i{n}"), np.dtype(f"u{n}")} for n in (1, 2, 8))
 _CYCLES_OF_A_SHUFFLE = 3  # Without AVX-512, which has one instruction for any.
@@ -31,18 +35,31 @@ _L1_BYTES = 48 << 10  # From the next cache, a core loads about one vector in a 
 _BRIEFEST_PART, _MOST_PARTS = 1e-5, 256
 
 
+class Kind(enum.Enum):
+    """The first two have a problem in each lane of a vector."""
+
+    STRAIGHT = enum.auto()  # Written out, so known zeros cost nothing.
+    LOOPED = enum.auto()  # With loops over large values, so it is short and compiles quickly.
+    BY_ROWS = enum.auto()
+
+
 @dataclass(frozen=True, eq=False)
 class CpuPlan:
     region: Region
+    kind: Kind
     width: int
     stub: str
     scratch_bytes: int
     cycles: float
-    is_by_rows: bool = False
     is_long = is_teamed = False
 
+    @property
+    def cost(self) -> float:
+        """In cycles for each problem."""
+        return self.cycles / self.width
+
     def __str__(self) -> str:
-        if self.is_by_rows:
+        if self.kind is Kind.BY_ROWS:
             return "a problem's rows in vectors"
         return f"{self.width} problems to a vector" if self.width > 1 else "one problem at a time"
 
@@ -94,32 +111,42 @@ def best_plan(region: Region, cpu: Cpu, problems: int) -> CpuPlan | None:
 
 @_cache.remembered
 def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
-    plans = candidates(region, cpu, most_width)
-    return min(plans, key=lambda each: each.cycles / each.width, default=None)
+    elements, terms = count_elements(region.body), count_terms(region.body)
+    if terms > _MOST_TERMS or elements > _MOST_ELEMENTS:
+        return None
+    write = functools.partial(draft, region, cpu, most_width)
+    is_large = _largest(region.body.walk()) >= _FEWEST_NUMBERS_TO_LOOP
+    may_be_sparse = _largest(x for x in region.body.walk() if x.kind in ("constant", "iota")) > 1
+    longest = _LONGEST_SPARSE if may_be_sparse else _LONGEST_DENSE
+    plan = None if is_large and elements + terms / 4 > longest else write(Kind.STRAIGHT)
+    if (is_large or not plan) and (looped := write(Kind.LOOPED)):
+        plan = plan if plan and plan.cost * _BIAS_TO_STRAIGHT < looped.cost else looped
+    if elements <= _MOST_ELEMENTS_BY_ROWS and (rows := write(Kind.BY_ROWS)):
+        plan = plan if plan and plan.cost <= rows.cost else rows
+    return plan
 
 
-def candidates(region: Region, cpu: Cpu, most_width: int) -> Iterator[CpuPlan]:
-    elements = count_elements(region.body)
-    if count_terms(region.body) > _MOST_TERMS or elements > _MOST_ELEMENTS:
-        return
-    for write in _by_problems, _by_rows:
-        with contextlib.suppress(TooLong):
-            if (plan := write(region, cpu, most_width)).scratch_bytes <= _MOST_SCRATCH_BYTES:
-                yield plan
-                if elements > _MOST_ELEMENTS_BY_ROWS:
-                    return
+def draft(region: Region, cpu: Cpu, most_width: int, kind: Kind) -> CpuPlan | None:
+    """Returns None if no kernel of that kind holds the region."""
+    try:
+        is_by_rows = kind is Kind.BY_ROWS
+        plan = _by_rows(region, cpu) if is_by_rows else _by_problems(region, cpu, most_width, kind)
+    except TooLong:
+        return None
+    return plan if plan.scratch_bytes <= _MOST_SCRATCH_BYTES else None
 
 
-def _by_problems(region: Region, cpu: Cpu, most_width: int) -> CpuPlan:
-    program = lower(region, 1, Style(math.inf, False, 0, vector_registers=cpu.registers))
+def _by_problems(region: Region, cpu: Cpu, most_width: int, kind: Kind) -> CpuPlan:
+    style = Style(math.inf, False, 0, vector_registers=cpu.registers, is_looped=kind is Kind.LOOPED)
+    program = lower(region, 1, style)
     width = min(
         most_width,
         cpu.vector_bytes // (8 if _is_mostly_double(program) else _least_bytes(region, cpu)),
     )
-    return CpuPlan(region, width, *kernel.write_kernel(region, program, width))
+    return CpuPlan(region, kind, width, *kernel.write_kernel(region, program, width))
 
 
-def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
+def _by_rows(region: Region, cpu: Cpu) -> CpuPlan:
     types = [each.type for op in region.body.ops for each in op.results]
     largest = max((math.prod(each.shape) for each in types), default=1)
     is_straight = not any(is_heavy(x.kind) and x.kind != "product" for x in region.body.ops)
@@ -143,7 +170,13 @@ def _by_rows(region: Region, cpu: Cpu, _: int) -> CpuPlan:
     )
     # A core runs about twice as many instructions on half a vector, or less.
     cycles /= 1 + (2 * largest * item <= cpu.vector_bytes)
-    return CpuPlan(region, 1, source, scratch_bytes, cycles, is_by_rows=True)
+    return CpuPlan(region, Kind.BY_ROWS, 1, source, scratch_bytes, cycles)
+
+
+def _largest(ops: Iterable[Op]) -> int:
+    """Counts the real numbers of their largest result."""
+    types = (each.type for op in ops for each in op.results)
+    return max((math.prod(x.shape) * dtypes.count_parts(x.dtype) for x in types), default=0)
 
 
 def _least_bytes(region: Region, cpu: Cpu) -> int:

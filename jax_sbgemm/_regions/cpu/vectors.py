@@ -253,6 +253,7 @@ class Function:
     def __init__(self, module: dict[str, str]) -> None:
         self.module, self.lines, self.cycles = module, ["entry:"], 0.0
         self.repeats: float = 1  # How often the present instruction runs.
+        self.index_cycles: float = 1  # Of arithmetic on one integer.
         self._names, self._block, self._block_start = dict[str, str](), "entry", 0
 
     def constant(self, value: Any, dtype: np.dtype) -> Vector:
@@ -274,6 +275,7 @@ class Function:
     def emit(self, dtype: np.dtype, width: int, text: str, cycles: float = 1) -> Vector:
         """Returns the value of a pure instruction, which is written only once."""
         if (name := self._names.get(text)) is None:
+            cycles *= self.index_cycles if width == 1 and dtype.kind != "f" else 1
             name = self._names[text] = self.run(text, cycles)
         return Vector(self, name, dtype, width)
 

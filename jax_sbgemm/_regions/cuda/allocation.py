@@ -3,58 +3,24 @@
 import math
 from collections.abc import Sequence
 
-from jax_sbgemm._ir import dtypes, round_up
+from jax_sbgemm._ir import dtypes
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._regions.ir import CHUNK_BYTES
-from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, count_words, walk
+from jax_sbgemm._regions.scalar import allocation
+from jax_sbgemm._regions.scalar.allocation import Lives
+from jax_sbgemm._regions.scalar.code import Buffer, Program, Scalar, count_words
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
-Lives = dict[Buffer, tuple[float, float]]  # Each is a range of barriers' numbers.
 _SOURCES = {Opcode.LOAD, Opcode.FETCH, Opcode.VARIABLE}
-
-
-def lives_of_buffers(program: Program) -> Lives:
-    """Two buffers may overlap only if a barrier parts their uses."""
-    copies = Opcode.COPY_IN, Opcode.COPY_OUT
-    stacked = {x.buffer for x in walk(program.body) if x.opcode in copies}
-    lives: Lives = {x: (0, 0) for x in program.inputs if x not in stacked}
-    loops = []
-
-    def follow(block: Sequence[Scalar], barriers: int) -> int:
-        for each in block:
-            barriers += each.opcode is Opcode.BARRIER
-            if each.buffer:
-                lives[each.buffer] = lives.get(each.buffer, (barriers,))[0], barriers
-            elif each.opcode is Opcode.LOOP:
-                loops.append((barriers + 1, barriers := follow(each.block, barriers)))
-        return barriers
-
-    follow(program.body, 0)
-    last = (x for x in (*program.outputs, *program.places.values()) if x not in stacked)
-    lives |= {x: (lives[x][0], math.inf) for x in last}
-    # What a loop shares with the code before or after it lasts through all its steps.
-    for start, end in loops:
-        shared = {x: (a, z) for x, (a, z) in lives.items() if a < start <= z or a <= end < z}
-        lives |= {x: (min(a, start), max(z, end)) for x, (a, z) in shared.items()}
-    return lives | dict.fromkeys(program.sums, (0, math.inf))
 
 
 def place(program: Program, lives: Lives, teams: int) -> tuple[dict[Buffer, int], int]:
     """Returns the buffers' offsets, and the bytes of all."""
-
-    def size(buffer: Buffer) -> int:
-        return (buffer.stride * (teams - 1) + buffer.size) * buffer.dtype.itemsize
-
-    offsets: dict[Buffer, int] = {}
-    for buffer in sorted(lives, key=size, reverse=True):
-        (first, last), offset = lives[buffer], 0
-        rivals = (each for each in offsets if lives[each][0] <= last and first <= lives[each][1])
-        alignment = LINE_BYTES if buffer in program.inputs else CHUNK_BYTES
-        for rival in sorted(rivals, key=offsets.__getitem__):
-            if offset + size(buffer) > offsets[rival]:
-                offset = max(offset, round_up(offsets[rival] + size(rival), alignment))
-        offsets[buffer] = offset
-    return offsets, max(offset + size(buffer) for buffer, offset in offsets.items())
+    return allocation.place(
+        lives,
+        size=lambda x: (x.stride * (teams - 1) + x.size) * x.dtype.itemsize,
+        alignment=lambda x: LINE_BYTES if x in program.inputs else CHUNK_BYTES,
+    )
 
 
 def most_alive(body: Sequence[Scalar]) -> int:

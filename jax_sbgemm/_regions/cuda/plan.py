@@ -20,7 +20,9 @@ from jax_sbgemm._regions.lower import mma_sums
 from jax_sbgemm._regions.lower.blocks import lower
 from jax_sbgemm._regions.lower.product import suits_tensor_cores
 from jax_sbgemm._regions.lower.team import Style
+from jax_sbgemm._regions.scalar.allocation import lives_of_buffers
 from jax_sbgemm._regions.scalar.code import Buffer, Program, TooLong
+from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 THREADS = (32, 64, 128, 256)
 _MOST_BYTES_OF_A_THREAD = 1800  # With more in shared memory, an SM has under four warps of them.
@@ -177,7 +179,7 @@ def draft(
             if drafts:
                 break
             raise
-        work, lives = cost.with_strides(work, region), allocation.lives_of_buffers(program)
+        work, lives = cost.with_strides(work, region), lives_of_buffers(program, [Opcode.BARRIER])
         for count in threads:
             offsets, size = allocation.place(program, lives, count // lanes)
             plan = RegionPlan(region, lanes, count, size, work)

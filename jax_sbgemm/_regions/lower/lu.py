@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.ir import Op
+from jax_sbgemm._regions.lower import looped_lu
 from jax_sbgemm._regions.lower.pivots import Swap, find_pivot, multiplier, swap_rows
 from jax_sbgemm._regions.lower.team import SHORTEST_LOOPED_SIDE, Team, Value
 from jax_sbgemm._regions.scalar.code import BOOL, INDEX, Scalar
@@ -25,7 +26,10 @@ _FEWEST_LANES_TO_REDISTRIBUTE = 16
 
 
 def lower_lu(team: Team, op: Op, a: Value) -> list[Value]:
-    (m, n), results = a.shape[-2:], [team.allocate(each.type) for each in op.results]
+    m, n = a.shape[-2:]
+    if min(m, n) > 1 and team.eliminates_in_loops(a.table.size * min(m, n) / 3, a.dtype):
+        return looped_lu.factor(team, a)
+    results = [team.allocate(each.type) for each in op.results]
     longest = SHORTEST_LOOPED_SIDE - 1 if team.is_compact else _LONGEST_UNROLLED_SIDE
     is_unrolled = team.lanes <= WARP and max(m, n) <= longest
     factor = _unrolled if is_unrolled else _in_loops

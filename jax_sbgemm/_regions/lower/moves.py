@@ -62,6 +62,12 @@ def joined(team: Team, parts: Sequence[Value]) -> Value:
     if all(each.source is parts[0].source for each in parts):
         return parts[0].moved(lambda _: np.concatenate([each.table.ravel() for each in parts]))
     starts = np.cumsum([0, *(each.table.size for each in parts)], dtype=INDEX)
+    whole = ArrayType((int(starts[-1]),), dtype)
+    if team.loops_over(int(starts[-1])):  # Else each step would work out all of the parts.
+        target = team.allocate(whole)
+        for part, own in zip(parts, np.split(target.table, starts[1:-1]), strict=True):
+            team.copy(part, Value(target.source, own, dtype))
+        return target
 
     def element(at: np.ndarray) -> Scalar:
         owners, scalar = np.searchsorted(starts, at, "right") - 1, None
@@ -73,7 +79,7 @@ def joined(team: Team, parts: Sequence[Value]) -> Value:
         assert scalar
         return scalar
 
-    return computed(ArrayType((int(starts[-1]),), dtype), element)
+    return computed(whole, element)
 
 
 def lower_move(team: Team, op: Op, *operands: Value, **params: Any) -> list[Value]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,6 +32,13 @@ def lower_product(
         scalars = [_finished(team, [total], share, others, roles[2:]) for total, share in pairs]
         return [each.converted(result.dtype) for each in scalars]
 
+    def in_a_loop(total: Callable[[Share], list[Scalar]]) -> Value:
+        def element(at: np.ndarray) -> Scalar:
+            share = Share(at, np.ones(len(at), bool))
+            return finished([share], total(share))[0]
+
+        return team.fill(team.allocate(result), element)
+
     if team.dots_bytes:
         (shares, totals), finish = tiled_sums.by_dots(team, places, a, b), team.stored
     elif team.is_vector:
@@ -41,8 +48,12 @@ def lower_product(
         sums = tiled_sums.in_loops(team, result, places, a, b)
         if not others and sums.dtype == result.dtype:
             return sums
+        if team.loops_over(places.size):
+            return in_a_loop(lambda x: [team.read(sums, x.at)])
         shares, finish = team.share_out(result), team.stored
         totals = [team.read(sums, each.at) for each in shares]
+    elif min(*places.shape[1:], a.terms) == 1 and team.loops_over(places.size, a.terms):
+        return in_a_loop(lambda x: fma_sums.sums(team, [x], a, b))
     elif team.vector_registers:
         (shares, totals), finish = tiled_sums.unrolled(team, places, a, b), team.stored
     elif split := Split.of(team, len(a.elements), a.terms, a.value.dtype):

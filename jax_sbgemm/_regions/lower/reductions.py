@@ -21,6 +21,7 @@ REDUCTIONS = {
     **{f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")},
 }
 RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
+_LONGEST_UNROLLED = 32  # Of the terms in one step of a looped team.
 
 
 def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> Value:
@@ -39,6 +40,8 @@ def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> 
         return team.gathered(result, [split.result], [total.converted(result.dtype)])
     # Lanes that would be idle take a part of the terms each.
     parts = min(team.lanes // count, math.isqrt(length))
+    if team.is_looped and length > _LONGEST_UNROLLED:
+        parts = ceil_divide(length, min(math.isqrt(length), _LONGEST_UNROLLED))
     if length >= FEWEST_TERMS and parts > 1:
         longest = ceil_divide(length, parts)
         parts = ceil_divide(length, longest)
@@ -52,17 +55,21 @@ def lower_reduce(team: Team, op: Op, operand: Value, *, axes: Sequence[int]) -> 
 
 def _fold(team: Team, name: str, result: ArrayType, operand: Value, terms: np.ndarray) -> Value:
     """`terms` has a row of the operand's elements for each of the result's, padded with -1."""
-    shares, totals = team.share_out(result), []
-    for share in shares:
-        first, *others = terms[share.at].T
+
+    def element(own: np.ndarray) -> Scalar:
+        first, *others = terms[own].T
         total = widened(team.read(operand, first))
         if name == "add":  # So that, as in XLA, a sum of negative zeros is positive.
             total = team.code.constant(0, total.dtype) + total
         for at in others:
             term = team.read(operand, np.where(at < 0, first, at))
             total = team.per_lane(at >= 0).select(apply(name, total.dtype, total, term), total)
-        totals.append(total.converted(result.dtype))
-    return team.gathered(result, shares, totals)
+        return total.converted(result.dtype)
+
+    if team.loops_over(*terms.shape):
+        return team.fill(team.allocate(result), element)
+    shares = team.share_out(result)
+    return team.gathered(result, shares, [element(each.at) for each in shares])
 
 
 def _rows_in_quads(team: Team, operand: Value, terms: np.ndarray) -> list[Split]:

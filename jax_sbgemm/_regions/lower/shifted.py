@@ -1,14 +1,46 @@
 """Reads a value at indices to which a loop adds at run time."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._regions.lower.team import Team, Value
+from jax_sbgemm._regions.lower.team import Store, Team, Value
 from jax_sbgemm._regions.scalar.code import INDEX, Buffer, Scalar
 
 Shifts = tuple[Scalar | None, ...]  # What is added to the index of each axis.
+
+
+class Matrix(NamedTuple):
+    """One of an evenly spaced stack. Its rows and columns are picked at run time."""
+
+    team: Team
+    stack: Value
+    nth: int
+    of_stack: Scalar | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stack.dtype
+
+    def load(self, i: Scalar, across: Scalar | None, columns: range) -> list[Scalar]:
+        shifts = self.of_stack, i, across
+        return [load(self.team, self.stack, ([self.nth], 0, k), shifts) for k in columns]
+
+    def store(
+        self, i: Scalar, across: Scalar | None, columns: range, row: Sequence[Scalar]
+    ) -> list[Scalar]:
+        """Returns an empty carry."""
+        buffer, always = self.stack.buffer, self.team.always
+        shift = offset(self.stack, (self.of_stack, i, across))
+        for k, entry in zip(columns, row, strict=True):
+            address = buffer.address(self.stack.table[[self.nth], 0, k])
+            self.team.overwrite(Store(buffer, address, entry, always, shift), always)
+        return []
 
 
 def read(team: Team, value: Value, index: Any, shifts: Shifts) -> Scalar:

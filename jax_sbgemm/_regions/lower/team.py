@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_sbgemm._ir import ArrayType, ceil_divide, round_up
+from jax_sbgemm._ir import ArrayType, ceil_divide, dtypes, round_up
 from jax_sbgemm._kernels.common.hardware import LINE_BYTES
 from jax_sbgemm._regions.ir import CHUNK_BYTES
 from jax_sbgemm._regions.scalar.code import (
@@ -26,11 +26,13 @@ from jax_sbgemm._regions.scalar.code import (
     TooLong,
     count_words,
 )
-from jax_sbgemm._regions.scalar.lanes import per_lane
+from jax_sbgemm._regions.scalar.lanes import per_lane, per_step
 from jax_sbgemm._regions.scalar.opcodes import Opcode
 
 SHORTEST_LOOPED_SIDE = 12  # Of a matrix that compact code factors in loops.
 _KEPT_IN_A_WHILE = 128
+_FEWEST_STEPS, _FEWEST_TERMS = 3, 32  # Of a loop over elements, and of all its steps.
+_MOST_UNROLLED_FMAS = 500  # Of a CPU's factorization or solve. Straight code has thrice that.
 
 
 class Store(NamedTuple):
@@ -120,6 +122,7 @@ class Style(NamedTuple):
     # A CPU's. There a team of one lane has a vector of problems, and a larger team is a vector.
     vector_registers: int = 0
     dots_bytes: bool = False  # Whether products take four lanes for a sum, and DOT_OF_BYTES.
+    is_looped: bool = False  # Whether a CPU's one lane takes a large value's elements in a loop.
 
 
 class Team:
@@ -127,6 +130,7 @@ class Team:
         self.lanes, self.has_while, self.code = lanes, has_while, Code(not style.vector_registers)
         self._most_kept, self.is_compact, self.most_padding, self.prefetches = style[:4]
         self.vector_registers, self.dots_bytes = style.vector_registers, style.dots_bytes
+        self.is_looped = style.is_looped
         self.is_vector = lanes > 1 and bool(style.vector_registers)
         if has_while:  # Its state fills shared memory, so the few warps have registers to spare.
             self._most_kept = max(self._most_kept, _KEPT_IN_A_WHILE)
@@ -134,6 +138,7 @@ class Team:
         self.keeps_all = math.isinf(style.most_kept)
         self.always = self.code.constant(True, BOOL)
         self._buffers = 0
+        self._counter: Scalar | None = None  # Of the loop in `fill`.
         self._per_lane: dict[tuple[np.dtype, bytes], Scalar] = {}
         self._cached: dict[tuple[int, bytes], Scalar] = {}
         self._sources: list[object] = []  # Kept, so that no other takes their ids.
@@ -270,8 +275,47 @@ class Team:
         shares = self._shares.get((value.table.size, _columns(value.shape)))
         return shares or self.share_out(value.type)
 
+    def loops_over(self, count: int, terms: int = 1) -> bool:
+        """Says whether it takes so many elements in a loop, if each has so many terms."""
+        return self.is_looped and count >= _FEWEST_STEPS and count * terms >= _FEWEST_TERMS
+
+    def eliminates_in_loops(self, terms: float, dtype: np.dtype) -> bool:
+        """Says whether a CPU's lane takes a factorization or a solve of so many terms in loops."""
+        most = _MOST_UNROLLED_FMAS * (1 if self.is_looped else 3)
+        is_long = terms * dtypes.count_parts(dtype) ** 2 > most
+        return is_long and bool(self.vector_registers) and not self.is_vector
+
+    def fill(self, target: Value, element: Callable[[np.ndarray], Scalar]) -> Value:
+        """Writes it in a loop. The steps stand in for lanes, so `at` has an entry for each."""
+        assert not self._counter, "an index would be the outer loop's"
+
+        def step(counter: Scalar, _: object) -> list[Scalar]:
+            self._counter, at = counter, numbered([target.table.size])
+            self.write(target, target.table.ravel(), element(at), self.always)
+            self._counter = None
+            return []
+
+        self.loop(target.table.size, [], step)
+        return target
+
+    def copy(self, value: Value, target: Value) -> None:
+        """Copies it to a part of a buffer. The team has one lane."""
+        if self.loops_over(value.table.size):
+            self.fill(target, lambda at: self.read(value, at))
+        else:
+            for at, to in enumerate(target.table.flat):
+                scalar = self.read(value, self.everywhere(at))
+                self.write(target, self.everywhere(to), scalar, self.always)
+
+    def variable(self, value: Value) -> Value:
+        """Copies it to a buffer that may be overwritten."""
+        self.forget((copy := self.copied(value)).buffer)
+        return copy
+
     def copied(self, value: Value) -> Value:
         """Copies it to a new buffer."""
+        if self.loops_over(value.table.size):
+            return self.fill(self.allocate(value.type), lambda at: self.read(value, at))
         shares = self.shares_like(value)
         return self.stored(value.type, shares, [self.read(value, each.at) for each in shares])
 
@@ -283,12 +327,16 @@ class Team:
 
     def materialized(self, value: Value) -> Value:
         """Stores a value that will be read more than once, unless reading it again is cheap."""
-        return value if value.is_cheap or self.keeps_all else self.evaluated(value)
+        is_kept = self.keeps_all and not self.is_looped
+        return value if value.is_cheap or is_kept else self.evaluated(value)
 
     def per_lane(self, values: np.ndarray) -> Scalar:
         key = values.dtype, values.tobytes()
         if key not in self._per_lane:
-            self._per_lane[key] = per_lane(self.code, values)
+            if self._counter and len(values) > 1:
+                self._per_lane[key] = per_step(self._counter, values)
+            else:
+                self._per_lane[key] = per_lane(self.code, values)
         return self._per_lane[key]
 
     def share_out(self, result: ArrayType, is_product: bool = False) -> list[Share]:

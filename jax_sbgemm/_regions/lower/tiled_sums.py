@@ -106,6 +106,8 @@ def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Fa
 
         totals = [team.code.constant(0, a.accumulator)] * (len(rows) * len(own))
         step = a.terms if a.terms <= _LONGEST_UNROLLED_SUM else _TERMS_OF_A_STEP
+        if team.is_looped:  # The shortest code, with no terms left over.
+            step = max(x for x in (1, 2, 3) if a.terms % x == 0)
         totals = shifted.in_blocks(team, a.terms, step, added, totals)
         shift = shifted.offset(sums, (of_stack, down, on))
         for (i, j), total in zip(itertools.product(rows, own), totals, strict=True):

@@ -1,6 +1,5 @@
 """Triangular solves. Lanes share out the right-hand sides, and keep their rows in registers."""
 
-import functools
 import math
 import operator
 
@@ -9,7 +8,7 @@ import numpy as np
 from jax_sbgemm._ir import ArrayType, dtypes
 from jax_sbgemm._kernels.common.hardware import WARP
 from jax_sbgemm._regions.ir import CHUNK_BYTES, Op
-from jax_sbgemm._regions.lower import shifted
+from jax_sbgemm._regions.lower import looped_solve, shifted
 from jax_sbgemm._regions.lower.division import Divisor
 from jax_sbgemm._regions.lower.shifted import Shifts
 from jax_sbgemm._regions.lower.team import Share, Team, Value, computed, numbered
@@ -20,7 +19,7 @@ Rows = list[list[Scalar]]  # A lane's rows, by right-hand side.
 
 # In the body of a loop, whose first loads a warp has to wait for.
 _FEWEST_FMAS = 64
-_MOST_UNROLLED_FMAS, _WORDS_OF_A_ROW = 1000, 4
+_FEWEST_LOOPED_SIDES = 3  # With fewer, each term of a CPU's loop would wait for the last.
 
 
 def lower_triangular_solve(
@@ -45,36 +44,23 @@ def lower_triangular_solve(
 
     a = team.materialized(a).moved(lambda table: oriented(table, is_transposed)[..., order])
     places = oriented(numbered(b.shape), not left_side)
-    width = _columns_of_a_step(team, b, places)
-    divisors = [] if unit_diagonal else _divisors_of_diagonal(team, a, conjugate_a, bool(width))
-    b, x = shifted.evenly_spaced(team, b) if width else b, team.allocate(b.type)
-
-    def solve(nth: int, columns: range, across: Scalar | None, _: object = None) -> list[Scalar]:
-        own, *others = (each.moved(operator.itemgetter(nth)) for each in (a, *divisors))
-        across = across or (team.code.constant(0, INDEX) if width else None)
-        _Substitution(team, own, conjugate_a, others, x, places[nth][:, columns], across).run(b)
-        return []
-
-    count, _, sides = places.shape
-    for nth in range(count):
-        shifted.in_blocks(team, sides, width or sides, functools.partial(solve, nth), [])
+    n, sides = places.shape[1:]
+    is_wide = n > 1 and sides >= _FEWEST_LOOPED_SIDES
+    if is_wide and team.eliminates_in_loops(places.size * n / 2, b.dtype):
+        oriented_b = b.moved(lambda table: table.ravel()[places])
+        x = looped_solve.solve(team, a, oriented_b, conjugate_a, not unit_diagonal)
+        return x.moved(lambda table: table.ravel()[np.argsort(places.ravel())].reshape(b.shape))
+    divisors = [] if unit_diagonal else _divisors_of_diagonal(team, a, conjugate_a)
+    x = team.allocate(b.type)
+    for nth, place in enumerate(places):
+        own = [each.moved(operator.itemgetter(nth)) for each in (a, *divisors)]
+        _Substitution(team, own[0], conjugate_a, own[1:], x, place).run(b)
     team.barrier()
     return x
 
 
-def _columns_of_a_step(team: Team, b: Value, places: np.ndarray) -> int:
-    """A CPU takes many right-hand sides in a loop, whose code stays in its cache. Else it is 0."""
-    (_, n, sides), parts = places.shape, dtypes.count_parts(b.dtype)
-    width, fmas = _WORDS_OF_A_ROW // parts, n * n * sides * parts**2 / 2
-    is_long = fmas > _MOST_UNROLLED_FMAS and sides >= 2 * width and b.known is None
-    return width if team.vector_registers and is_long else 0
-
-
 class _Substitution:
-    """Solves with one lower triangle. `place` numbers b and x, by row and right-hand side.
-
-    `across` is added to the number of each right-hand side at run time.
-    """
+    """Solves with one lower triangle. `place` numbers b and x, by row and right-hand side."""
 
     def __init__(
         self,
@@ -84,9 +70,7 @@ class _Substitution:
         divisors: list[Value],
         x: Value,
         place: np.ndarray,
-        across: Scalar | None,
     ) -> None:
-        self._across = across
         self._team, self._a, self._conjugate, self._divisors = team, a, conjugate, divisors
         self._x, self._place, self._oriented_x = x, place, x.moved(lambda _: place)
         # Lanes that are left over from the right-hand sides share out the rows too, but only
@@ -107,8 +91,7 @@ class _Substitution:
 
     def _first_rows(self, b: Value, count: int) -> None:
         team, lines = self._team, self._lines(0, count)
-        b, shifts = b.moved(lambda table: table.ravel()[self._place]), (None, self._across)
-        rows = [[shifted.read(team, b, (i.at, j.at), shifts) for j in self._columns] for i in lines]
+        rows = [[team.read(b, self._place[i.at, j.at]) for j in self._columns] for i in lines]
         team.barrier()
         self._solve_diagonal(rows, range(count), None)
 
@@ -202,7 +185,7 @@ class _Substitution:
         if self._row_lanes > 1:
             source = team.per_lane((owner * column_lanes + number % column_lanes) // self._warps)
             row = [team.code.shuffle(x, team.lanes // self._warps, source) for x in row]
-        offset = shifted.offset(self._oriented_x, (shift, self._across))
+        offset = shifted.offset(self._oriented_x, (shift, None))
         for j, each in zip(self._columns, row, strict=True):
             when = team.per_lane((number < column_lanes) & j.owned)
             team.write(self._x, self._place[k, j.at], each, when, offset)
@@ -213,7 +196,7 @@ def _parted(flat: list[Scalar], width: int) -> Rows:
     return [flat[first : first + width] for first in range(0, len(flat), width)]
 
 
-def _divisors_of_diagonal(team: Team, a: Value, conjugate: bool, is_looped: bool) -> list[Value]:
+def _divisors_of_diagonal(team: Team, a: Value, conjugate: bool) -> list[Value]:
     """Returns a value for each field of `Divisor`."""
     diagonal = a.moved(lambda table: table.diagonal(axis1=1, axis2=2))
 
@@ -222,7 +205,7 @@ def _divisors_of_diagonal(team: Team, a: Value, conjugate: bool, is_looped: bool
 
     real = np.finfo(a.dtype).dtype
     fields = [ArrayType(diagonal.shape, each) for each in (a.dtype, real, real)]
-    if team.lanes == 1 and not (team.is_compact or is_looped):  # No other lane needs them.
+    if team.lanes == 1 and not team.is_compact:  # No other lane needs them.
         return [computed(x, lambda at, nth=nth: divisor(at)[nth]) for nth, x in enumerate(fields)]  # type: ignore[misc]
     shares = team.share_out(diagonal.type)
     parts = zip(*(divisor(each.at) for each in shares), strict=True)

@@ -26,6 +26,16 @@ def per_lane(code: Code, values: np.ndarray) -> Scalar:
     return scalar
 
 
+def per_step(counter: Scalar, values: np.ndarray) -> Scalar:
+    """Returns a scalar that is `values[counter]`."""
+    code, steps = counter.code, np.arange(len(values))
+    if values[1:].tobytes() == values[:-1].tobytes():
+        return code.constant(values[0], values.dtype)
+    if values.dtype == INDEX and np.array_equal(values, steps):
+        return counter
+    return code.look_up(values, counter)
+
+
 def lane_values(scalar: Scalar, lanes: int) -> np.ndarray:
     """Takes a constant, or one of the instructions that depend only on the lane."""
     lane, numbers = np.arange(lanes, dtype=INDEX), scalar.immediates
