@@ -12,9 +12,10 @@ from jax_sbgemm._kernels import calibration
 from jax_sbgemm._kernels.calibration import CPU_CALL, CPU_CLOCK, CPU_ELEMENT, vector_rate
 
 MOST_NUMBERS = 1024  # Of one problem in an array. A complex element counts twice.
+_MOST_SHARED_NUMBERS = 4096  # Of an operand that all problems share. It takes no vectors.
 _MOST_TERMS_BY_ROWS = 16**3  # Up to here, a kernel with rows for vectors keeps pace with its FMAs.
 _LEAST_LEAD = 1.2  # The estimates are rough.
-_LIBRARY_TILE, _LONGEST_NARROW_SIDE = 16, 6
+_LIBRARY_TILE, _LONGEST_NARROW_SIDE, _VECTORS_OF_A_LONG_ROW = 16, 6, 8
 
 
 # The region compiler builds on the routes, so it adds itself here. It takes the batch's labels too.
@@ -35,15 +36,18 @@ def batch_of(formula: Formula) -> str | None:
     kept, summed = (long_labels(formula, x) for x in (formula.labels, formula.summed))
     if formula.is_product:
         own = within(kept, "".join(find_geometry(formula).batch))
+        # The larger factor's labels come first, so that the problems share the other.
+        larger = max((each.labels for each in formula.terms[0].factors), key=formula.extent)
+        orders = [unique(own + within(kept, larger) + kept)]
     else:
         scalars = "".join(term.scale.labels for term in formula.terms if term.scale)
         own = within(kept, formula.labels[:-2] + scalars)
-    orders = [unique(own + kept)]
+        orders = [unique(own + kept)]
     if not own and formula.extent(summed) > formula.extent(kept):
         orders.insert(0, summed)
     for order in orders:
         for count in range(len(own), len(order) + 1):
-            if _count_numbers(formula, batch := order[:count]) <= MOST_NUMBERS:
+            if _fits(formula, batch := order[:count]):
                 is_counted = formula.extent(batch) < 1 << 31
                 return within(kept + summed, batch) if is_counted else None
     return None
@@ -75,8 +79,12 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
         of_matrix, rate = calibration.CPU_LOOP
         if k == 1 or (m == n == 1 and dtypes.is_integer(formula.dtype)):
             of_matrix = 0  # XLA makes it elementwise, with the batch in vectors.
-        if k == 1 and n * formula.accumulator.itemsize % calibration.CPU_XLA_VECTOR_BYTES == 0:
+        vectors = n * formula.accumulator.itemsize / calibration.CPU_XLA_VECTOR_BYTES
+        if k == 1 and (vectors.is_integer() or vectors > _VECTORS_OF_A_LONG_ROW):
             fmas = 0
+        is_gemv = not batch and n == 1 and geometry.stride(factors[0], geometry.k) == 1
+        if is_gemv and formula.dtype.kind == "f":
+            fmas //= _LIBRARY_TILE  # Its sums run along vectors.
     elif batch and (max(m, n, k) < 8 if loops_well else min(m, n, k) < 4):
         of_matrix, rate = calibration.CPU_LOOP if loops_well else calibration.CPU_OLDER_LOOP
     else:
@@ -90,10 +98,10 @@ def dot_seconds(formula: Formula, cpu: Cpu) -> float:
     if not batch and k > m * n and len(long_labels(formula, formula.summed)) > 1:
         # It transposes for a long sum over two axes, such as a shared factor's gradient.
         cycles += sum(formula.extent(each.labels) for each in factors)
-    if not (batch or loops_well) and 1 < max(min(m, n), k) <= _LONGEST_NARROW_SIDE:
+    if not (batch or loops_well or k == 1) and 1 < max(min(m, n), k) <= _LONGEST_NARROW_SIDE:
         cycles += formula.extent(formula.labels) / min(m, n) * calibration.CPU_NARROW_ROW
     # XLA converts narrow types in passes of their own.
-    passes = 4 if dtypes.is_half(formula.dtype) else 1
+    passes = 4 if dtypes.is_half(formula.dtype) and fmas else 1
     return passes * _moving_seconds(formula, cpu) + cycles / CPU_CLOCK
 
 
@@ -110,17 +118,20 @@ def _is_turned(geometry: Geometry) -> bool:
 
 def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     problems, width = formula.extent(batch), cpu.vector_bytes // (4 * _words(formula))
-    arrays = (*(x for x in formula.operands if within(x.labels, batch)), formula.result)
+    # A shared operand is read in place, but a narrow one is widened for each vector of problems.
+    moved = (x for x in formula.operands if within(x.labels, batch) or x.value.dtype.itemsize < 4)
+    arrays = (*moved, formula.result)
     numbers = sum(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
     fmas = _count_fmas(formula) / problems
     cycles = ceil_divide(problems, width) * (fmas + CPU_ELEMENT * numbers)
     moving = _moving_seconds(formula, cpu)
     seconds = math.hypot(cycles / vector_rate(cpu), moving)
-    m, n, k = find_geometry(formula).mnk
-    if (
-        within(batch, formula.labels) == batch
-        and fmas <= _MOST_TERMS_BY_ROWS * _parts(formula) ** 2
-    ):
+    geometry = find_geometry(formula)
+    # A batch that is cut from the columns of one large product leaves only short runs to write.
+    is_own = not without(batch, "".join(geometry.batch))
+    is_stacked = is_own or long_labels(formula, formula.labels).startswith(batch)
+    if is_stacked and fmas <= _MOST_TERMS_BY_ROWS * _parts(formula) ** 2:
+        m, n, k = geometry.mnk
         row = n if n > 1 else m
         width *= 1 + (formula.accumulator.itemsize < 4)
         used = width // row * row or row / ceil_divide(row, width)  # Of a vector's lanes.
@@ -129,9 +140,14 @@ def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
     return CPU_CALL + seconds
 
 
-def _count_numbers(formula: Formula, batch: str) -> int:
-    arrays = (*formula.operands, formula.result)
-    return max(formula.extent(without(x.labels, batch)) for x in arrays) * _parts(formula)
+def _fits(formula: Formula, batch: str) -> bool:
+    def fits(labels: str, may_share: bool) -> bool:
+        most = _MOST_SHARED_NUMBERS if may_share and not within(labels, batch) else MOST_NUMBERS
+        return formula.extent(without(labels, batch)) * _parts(formula) <= most
+
+    return fits(formula.labels, False) and all(
+        fits(x.labels, bool(batch)) for x in formula.operands
+    )
 
 
 def _count_fmas(formula: Formula) -> int:

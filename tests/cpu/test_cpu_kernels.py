@@ -30,7 +30,7 @@ import jax_sbgemm as sb
 from jax_sbgemm import _cache
 from jax_sbgemm._cpu import llvm, runtime
 from jax_sbgemm._ir import Cpu
-from jax_sbgemm._regions.cpu import arithmetic
+from jax_sbgemm._regions.cpu import arithmetic, formulas
 from jax_sbgemm._regions.cpu import plan as cpu_plan
 from jax_sbgemm._routes import machine
 
@@ -162,6 +162,38 @@ def test_zeros_ignore_nan_and_a_shared_factor_has_its_gradient():
 
     a, alpha = oracle.random((700, 3, 3), "float64"), np.arange(700.0) % 3
     assert_close(*(jax.grad(loss, (0, 1))(a[0], alpha, route) for route in ("kernel", "xla")))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "m", "k", "n"),
+    [
+        ("km,bkn->mbn", "float32", 32, 128, 5),
+        ("mk,bnk->bmn", "complex64", 11, 150, 1),
+        ("mk,kbn->bnm", "int8", 203, 14, 3),
+        ("km,bkn->bnm", "float64", 1, 77, 13),
+    ],
+)
+def test_all_problems_share_the_smaller_factor(subscripts, dtype, m, k, n, monkeypatch):
+    def best_plan(region, cpu, problems):
+        counts.append(problems)
+        return cpu_plan.best_plan(region, cpu, problems)
+
+    sizes, counts, rng = {"b": 1003, "m": m, "k": k, "n": n}, [], np.random.default_rng(0)
+    shapes = ([sizes[x] for x in each] for each in subscripts.split("->")[0].split(","))
+    a, b = (rng.integers(-9, 9, shape).astype(dtype) for shape in shapes)
+    monkeypatch.setattr(formulas, "best_plan", best_plan)
+    result = sb.einsum(subscripts, a, b, route="kernel")
+    np.testing.assert_array_equal(result, np.einsum(subscripts, a, b))
+    assert set(counts) == {1003}
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [("bk,k->b", [(9999, 200), (200,)]), ("mk,kb->mb", [(130, 1), (1, 9999)])],
+)
+def test_a_product_that_xla_runs_along_vectors_stays_with_it(subscripts, shapes):
+    arguments = (jax.ShapeDtypeStruct(each, "float64") for each in shapes)
+    assert not calls(functools.partial(sb.einsum, subscripts), *arguments)
 
 
 def test_a_large_product_is_refused_by_name():

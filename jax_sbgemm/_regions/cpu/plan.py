@@ -23,8 +23,8 @@ from jax_sbgemm._regions.scalar.code import Program, TooLong, walk
 _MOST_TERMS = 300_000
 _MOST_ELEMENTS = 18_000  # Each takes a few instructions, and it is slow to find that out.
 _FEWEST_NUMBERS_TO_LOOP = 64  # Of a region's largest value.
-_LONGEST_DENSE, _LONGEST_SPARSE = 500, 4000  # In elements. Longer straight code loses to loops.
-_BIAS_TO_STRAIGHT = 1.4  # Its count of cycles leaves out spills, and the wait for instructions.
+_LONGEST_DENSE, _LONGEST_SPARSE = 500, 6000  # In elements. Longer straight code loses to loops.
+_MOST_BIAS = 1.4  # Long code takes more than its count of cycles: it spills, and misses the cache.
 _MOST_ELEMENTS_BY_ROWS = 5000  # Longer code by rows loses.
 _MOST_FMAS_BY_ROWS = 4096  # It writes each one out.
 _BYTES, _SHORTS, _LONGS = ({np.dtype(f"i{n}"), np.dtype(f"u{n}")} for n in (1, 2, 8))
@@ -120,10 +120,15 @@ def _best_plan(region: Region, cpu: Cpu, most_width: int) -> CpuPlan | None:
     longest = _LONGEST_SPARSE if may_be_sparse else _LONGEST_DENSE
     plan = None if is_large and elements + terms / 4 > longest else write(Kind.STRAIGHT)
     if (is_large or not plan) and (looped := write(Kind.LOOPED)):
-        plan = plan if plan and plan.cost * _BIAS_TO_STRAIGHT < looped.cost else looped
+        plan = plan if plan and _beats(plan, looped) else looped
     if elements <= _MOST_ELEMENTS_BY_ROWS and (rows := write(Kind.BY_ROWS)):
         plan = plan if plan and plan.cost <= rows.cost else rows
     return plan
+
+
+def _beats(straight: CpuPlan, looped: CpuPlan) -> bool:
+    bias = min(math.sqrt(len(straight.stub) / len(looped.stub)), _MOST_BIAS)
+    return straight.cost * bias < looped.cost
 
 
 def draft(region: Region, cpu: Cpu, most_width: int, kind: Kind) -> CpuPlan | None:

@@ -44,7 +44,7 @@ def lower_product(
     elif team.is_vector:
         tiles = tiled_sums.by_rows(team, result, a, b)
         return team.stored_in_turn(result, ((x, finished(x, totals)) for x, totals in tiles))
-    elif team.vector_registers and tiled_sums.is_long(places, a):
+    elif team.vector_registers and tiled_sums.is_long(team, places, a):
         sums = tiled_sums.in_loops(team, result, places, a, b)
         if not others and sums.dtype == result.dtype:
             return sums

@@ -17,14 +17,17 @@ from jax_sbgemm._regions.scalar.opcodes import Opcode
 _MOST_UNROLLED_FMAS = 600
 _FEWEST_SUMS = 8  # That keep two FMA units busy.
 _LONGEST_UNROLLED_SUM, _TERMS_OF_A_STEP = 16, 4
+_FEWEST_TERMS_OF_A_VECTOR = 8
 
 
 def share(team: Team, place: int) -> Share:
     return Share(team.everywhere(place), np.ones(1, bool))
 
 
-def is_long(places: np.ndarray, a: Factor) -> bool:
+def is_long(team: Team, places: np.ndarray, a: Factor) -> bool:
     fmas = a.terms * (4 if dtypes.is_complex(a.accumulator) else 1)
+    if team.is_looped and min(places.shape[1:]) == 1:  # Else one sum would run at a time.
+        return max(places.shape[1:]) > 1 and a.terms >= _FEWEST_TERMS_OF_A_VECTOR
     return places.size * fmas > _MOST_UNROLLED_FMAS and min(*places.shape[1:], a.terms) > 1
 
 
@@ -83,6 +86,8 @@ def by_dots(team: Team, places: np.ndarray, *factors: Factor) -> tuple[list[Shar
 def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Factor) -> Value:
     """Returns the sums, in the accumulator's type."""
     (height, width), (count, m, n) = _tile(team, a), places.shape
+    # A narrow result gets as many sums at a time.
+    height, width = height * max(width // n, 1), width * max(height // m, 1)
     left, right = _as_stack(team, a, places[:, :, 0]), _as_stack(team, b, places[:, 0])
     sums, zero = team.allocate(ArrayType(places.shape, a.accumulator)), team.code.constant(0, INDEX)
 
