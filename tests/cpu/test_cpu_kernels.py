@@ -196,6 +196,11 @@ def test_a_product_that_xla_runs_along_vectors_stays_with_it(subscripts, shapes)
     assert not calls(functools.partial(sb.einsum, subscripts), *arguments)
 
 
+@pytest.mark.parametrize("length", [64, 128])
+def test_so_does_a_softmax_of_long_rows(length):
+    assert not calls(sb.accelerate(jax.nn.softmax), jax.ShapeDtypeStruct((8000, length), "float32"))
+
+
 def test_a_large_product_is_refused_by_name():
     a = jax.ShapeDtypeStruct((9, 2000, 2000), "float32")
     with pytest.raises(NotImplementedError, match="on a CPU it takes matrices of up to 1,024"):

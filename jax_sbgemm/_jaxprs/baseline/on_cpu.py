@@ -21,6 +21,7 @@ _CYCLES = {
     for name in names.split()
 }
 _CYCLES_OF_AN_ELEMENT = 0.7  # In a lookup or a short sum, for which XLA uses no vectors.
+_SHORTEST_VECTORIZED_ROW = 64  # Of a reduction.
 
 
 def arithmetic_seconds(equation: Any) -> float:
@@ -32,8 +33,11 @@ def arithmetic_seconds(equation: Any) -> float:
         moved = equation.outvars[0] if name == "gather" else equation.invars[2]
         return moved.aval.size * _CYCLES_OF_AN_ELEMENT / calibration.CPU_CLOCK
     if is_reduction(equation):
-        terms = max(each.aval.size for each in equation.invars)
-        return terms * _CYCLES_OF_AN_ELEMENT / calibration.CPU_CLOCK
+        terms = max((each.aval for each in equation.invars), key=lambda aval: aval.size)
+        axes = equation.params.get("axes", ()) if name.startswith("reduce_") else ()
+        if terms.ndim - 1 not in axes or terms.shape[-1] < _SHORTEST_VECTORIZED_ROW:
+            return terms.size * _CYCLES_OF_AN_ELEMENT / calibration.CPU_CLOCK
+        nbytes = terms.size * terms.dtype.itemsize
     return nbytes / calibration.CPU_XLA_VECTOR_BYTES * _CYCLES.get(name, 1) / calibration.CPU_CLOCK
 
 
