@@ -141,13 +141,14 @@ def _seconds(formula: Formula, batch: str, cpu: Cpu) -> float:
 
 
 def _fits(formula: Formula, batch: str) -> bool:
-    def fits(labels: str, may_share: bool) -> bool:
-        most = _MOST_SHARED_NUMBERS if may_share and not within(labels, batch) else MOST_NUMBERS
-        return formula.extent(without(labels, batch)) * _parts(formula) <= most
+    def numbers(labels: str) -> int:
+        return formula.extent(without(labels, batch)) * _parts(formula)
 
-    return fits(formula.labels, False) and all(
-        fits(x.labels, bool(batch)) for x in formula.operands
-    )
+    for operand in formula.operands:
+        is_shared = batch and not within(operand.labels, batch)
+        if numbers(operand.labels) > (_MOST_SHARED_NUMBERS if is_shared else MOST_NUMBERS):
+            return False
+    return numbers(formula.labels) <= MOST_NUMBERS
 
 
 def _count_fmas(formula: Formula) -> int:

@@ -77,6 +77,10 @@ class Value:
             self.source, np.asarray(move(self.table), order="C"), self.dtype, self.is_cheap
         )
 
+    def placed(self, places: np.ndarray, shape: Sequence[int]) -> "Value":
+        """Returns the value of that shape whose elements at `places` are these."""
+        return self.moved(lambda table: table.ravel()[np.argsort(places.ravel())].reshape(shape))
+
 
 def numbered(shape: Sequence[int]) -> np.ndarray:
     return np.arange(math.prod(shape), dtype=INDEX).reshape(shape)

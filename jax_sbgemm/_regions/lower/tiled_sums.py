@@ -127,7 +127,7 @@ def in_loops(team: Team, result: ArrayType, places: np.ndarray, a: Factor, b: Fa
         return []
 
     nested([(count, 1), (m, height), (n, width)])
-    return sums.moved(lambda table: table.ravel()[np.argsort(places.ravel())].reshape(result.shape))
+    return sums.placed(places, result.shape)
 
 
 def _tile(team: Team, factor: Factor) -> tuple[int, int]:

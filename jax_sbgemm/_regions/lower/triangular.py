@@ -49,7 +49,7 @@ def lower_triangular_solve(
     if is_wide and team.eliminates_in_loops(places.size * n / 2, b.dtype):
         oriented_b = b.moved(lambda table: table.ravel()[places])
         x = looped_solve.solve(team, a, oriented_b, conjugate_a, not unit_diagonal)
-        return x.moved(lambda table: table.ravel()[np.argsort(places.ravel())].reshape(b.shape))
+        return x.placed(places, b.shape)
     divisors = [] if unit_diagonal else _divisors_of_diagonal(team, a, conjugate_a)
     x = team.allocate(b.type)
     for nth, place in enumerate(places):
